@@ -1,0 +1,1 @@
+"""Curricula whose state is a dataset."""

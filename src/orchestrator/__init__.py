@@ -1,0 +1,1 @@
+"""The loop that turns problems into batches, and batches into steps."""

@@ -1,0 +1,1 @@
+"""The model, as the trainer and the server both use it."""

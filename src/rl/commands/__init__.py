@@ -1,0 +1,1 @@
+"""One module for each subcommand of `rl`. None imports anything heavy until it runs."""

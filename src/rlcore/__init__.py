@@ -1,0 +1,1 @@
+"""The records and small protocols that every other package shares. No torch."""

@@ -1,0 +1,18 @@
+"""The two failures that are reported as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a flag, a config or an input. The message names the cause; the command exits 2."""
+
+
+class RunError(Exception):
+    """A run cannot go on. The message says why; the command exits 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence naming the nearest of `known`, to append to a message, or nothing if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

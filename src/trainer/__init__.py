@@ -1,0 +1,1 @@
+"""Turns scored rollouts into weight updates."""
