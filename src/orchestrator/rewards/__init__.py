@@ -1,0 +1,1 @@
+"""Graders, the worker processes that run them, and the rubric that weighs their scores."""
