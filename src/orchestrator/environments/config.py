@@ -1,0 +1,87 @@
+"""The `[environment]` table: which task to train on."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from orchestrator.environments.qa_config import QAArgs
+from rlcore.config import Config
+
+BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "verifiers")
+
+_ID = f"The task: {', '.join(BUILT_IN_ENVIRONMENTS)}, or your own as ./my_env.py, a module or an entry point."
+_ARGS = "The environment's own arguments."
+
+
+class _Common(Config):
+    name: str | None = Field(
+        None,
+        pattern=r"^[\w.-]+$",
+        description="Its name in metrics and rows, in a run with several environments. Taken from id if unset.",
+    )
+    weight: float = Field(
+        1.0, gt=0, description="Its share of the draws, in a run with several environments."
+    )
+
+    def user_code(self) -> list[str]:
+        """The plug-ins that loading this environment would run."""
+        return []
+
+
+class ReverseTextArgs(Config):
+    unit: Literal["words", "characters"] = Field("words", description="What is put in reverse order.")
+    dataset_name: str | None = Field(
+        None,
+        min_length=1,
+        description="A file, folder or hub dataset with the text in `prompt`; else generated.",
+    )
+    dataset_split: str | None = Field(None, description="The split of that dataset to train on.")
+
+
+class ReverseTextConfig(_Common):
+    id: Literal["reverse-text"] = Field("reverse-text", description=_ID)
+    args: ReverseTextArgs = Field(default_factory=ReverseTextArgs, description=_ARGS)
+
+
+class QAConfig(_Common):
+    id: Literal["qa"] = Field("qa", description=_ID)
+    args: QAArgs = Field(description=_ARGS)
+
+    def user_code(self) -> list[str]:
+        return self.args.user_code()
+
+
+class VerifiersArgs(Config):
+    env_id: str = Field(min_length=1, description="An installed verifiers environment, or its .py file.")
+    env_args: dict[str, Any] = Field(default_factory=dict, description="Keywords for its load_environment.")
+
+
+class VerifiersConfig(_Common):
+    id: Literal["verifiers"] = Field("verifiers", description=_ID)
+    args: VerifiersArgs = Field(description=_ARGS)
+
+    def user_code(self) -> list[str]:
+        return [self.args.env_id]
+
+
+class CustomEnvironmentConfig(_Common):
+    id: str = Field(min_length=1, description=_ID)
+    args: dict[str, Any] = Field(default_factory=dict, description="Keywords for its load_environment.")
+
+    def user_code(self) -> list[str]:
+        return [self.id]
+
+
+def _kind(value: Any) -> str:
+    name = value.get("id", "reverse-text") if isinstance(value, Mapping) else getattr(value, "id", None)
+    return name if name in BUILT_IN_ENVIRONMENTS else "custom"
+
+
+EnvironmentConfig = Annotated[
+    Annotated[ReverseTextConfig, Tag("reverse-text")]
+    | Annotated[QAConfig, Tag("qa")]
+    | Annotated[VerifiersConfig, Tag("verifiers")]
+    | Annotated[CustomEnvironmentConfig, Tag("custom")],
+    Discriminator(_kind),
+]
