@@ -1,0 +1,56 @@
+"""Loading a Hugging Face causal language model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.utils import logging as transformers_logging
+
+from policy.source import first_line
+from rlcore.errors import UserError
+
+
+def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
+    """The model in `path`, in full precision and evaluation mode. No code of the model's own is run."""
+    try:
+        with _quiet():
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                path,
+                dtype=torch.float32,
+                use_safetensors=True,
+                trust_remote_code=False,
+                local_files_only=True,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except Exception as error:
+        raise UserError(f"Cannot load {path} as a causal language model: {first_line(error)}") from error
+    model: PreTrainedModel = loaded[0]
+    # transformers would fill these with random numbers and carry on.
+    if missing := sorted(loaded[1]["missing_keys"]):
+        raise UserError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+    if mismatched := sorted(loaded[1]["mismatched_keys"]):
+        raise UserError(f"The shape of {mismatched[0][0]} in {path} is not what its config.json says.")
+    for parameter in model.parameters():
+        # A tensor that is mapped from its file changes with the file, and its alignment changes
+        # how some kernels round.
+        mapped = not parameter.untyped_storage().resizable()
+        parameter.data = parameter.data.to(device, copy=mapped)
+    return torch.nn.Module.to(model, device).eval()  # type: ignore[return-value]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    if bars:
+        transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if bars:
+            transformers_logging.enable_progress_bar()

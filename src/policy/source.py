@@ -1,0 +1,134 @@
+"""Finding a model's files, on the hub or on disk, without loading torch."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlcore.config import ModelConfig
+from rlcore.errors import UserError
+
+WEIGHTS_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+_NEEDED = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    _INDEX_FILE,
+    "*token*.json",
+    "*.model",
+    "*.tiktoken",
+    "*.jinja",
+    "chat_template.json",
+    "vocab.*",
+    "merges.txt",
+]
+# Exports for other runtimes, and the makers' own formats, sit in subfolders.
+_UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "checkpoint-*/*"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    path: Path
+    pin: str
+    """What identifies the weights: the hub's commit, or `sha256:...` for a folder."""
+
+
+def resolve_model(config: ModelConfig) -> ModelSource:
+    """Check a model folder, or fetch a hub model into the cache."""
+    folder = Path(config.name).expanduser()
+    if folder.is_dir():
+        if config.revision is not None:
+            raise UserError(f"{folder} is a folder, so it has no revisions. Remove the model's revision.")
+        return ModelSource(config.name, folder.resolve(), _checksum(_checked_weights(folder, config.name)))
+    if folder.exists():
+        raise UserError(f"{folder} is a file. Name the model's folder, which holds config.json.")
+    if config.name.startswith((".", "/", "~")) or config.name.count("/") > 1:
+        raise UserError(f"The model folder {config.name} does not exist.")
+    snapshot = _download(config)
+    _checked_weights(snapshot, config.name)
+    return ModelSource(config.name, snapshot, snapshot.name)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that `from_pretrained` would read from `folder`."""
+    if (folder / WEIGHTS_FILE).is_file():
+        return [folder / WEIGHTS_FILE]
+    if not (folder / _INDEX_FILE).is_file():
+        raise UserError(f"{folder} has no {WEIGHTS_FILE}. Only safetensors weights are read.")
+    shards = read_json_object(folder / _INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise UserError(f"{folder / _INDEX_FILE} lists no weights.")
+    files = sorted({folder / str(name) for name in shards.values()})
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is missing.")
+    return files
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object.")
+    return content
+
+
+def _checked_weights(folder: Path, name: str) -> list[Path]:
+    if not (folder / "config.json").is_file():
+        hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
+        raise UserError(f"{name} is not a Hugging Face model: it has no config.json.{hint}")
+    read_json_object(folder / "config.json")
+    return weight_files(folder)
+
+
+def _checksum(files: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _download(config: ModelConfig) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    name = config.name
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=config.revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED
+            )
+        )
+    except errors.GatedRepoError as error:
+        raise UserError(
+            f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise UserError(f"The model {name} has no revision {config.revision}.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UserError(
+            f"Unknown model {name}: it is neither a folder nor on the hub. If it is private, run `hf auth login`."
+        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        raise UserError(
+            f"The model {name} is not a folder, is not in the cache, and could not be fetched from the hub. "
+            "Check the name and the connection, and that HF_HUB_OFFLINE is not set."
+        ) from error
+    except Exception as error:  # The hub's HTTP library, and so its errors, differ between releases.
+        raise UserError(f"Cannot download the model {name}: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
+    """The gist of a library's error, whose message may run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

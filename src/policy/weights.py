@@ -1,0 +1,115 @@
+"""Weight files: the trainer's hand-over to the server, and model folders for checkpoints."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from policy.loading import load_model
+from policy.source import WEIGHTS_FILE, first_line, weight_files
+from rlcore.errors import UserError
+
+
+def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The model's own tensors, not copies. Tied weights appear once, under their first name."""
+    unique: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor.detach()))
+    return dict(unique.values())
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """The tensors that a folder must hold to fit a model."""
+
+    shapes: Mapping[str, torch.Size]
+
+    @classmethod
+    def of(cls, model: torch.nn.Module) -> Self:
+        return cls({name: tensor.shape for name, tensor in named_weights(model).items()})
+
+    def read(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
+        found = _map_files(folder)
+        if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
+            # Some models' files name or split their tensors differently, and transformers knows how.
+            found = named_weights(load_model(folder, "cpu"))
+        if missing := sorted(self.shapes.keys() - found.keys()):
+            raise UserError(f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
+        if extra := sorted(found.keys() - self.shapes.keys()):
+            raise UserError(f"{folder} holds weights that the model does not have, such as {extra[0]}.")
+        for name, shape in self.shapes.items():
+            if found[name].shape != shape:
+                raise UserError(
+                    f"{name} in {folder} has shape {list(found[name].shape)}; the model's is {list(shape)}."
+                )
+        return found
+
+
+def load_weights(model: torch.nn.Module, folder: Path) -> None:
+    """Copy a folder's weights into `model`: all of them or, with a `UserError`, none."""
+    found = WeightLayout.of(model).read(folder)
+    for name, tensor in named_weights(model).items():
+        tensor.copy_(found[name])
+
+
+def write_weights(model: PreTrainedModel, folder: Path) -> None:
+    """Write the weights and config straight from the model, which must not change meanwhile."""
+    _write_folder(_as_stored(model, named_weights(model)), _config_files(model), folder)
+
+
+def snapshot_model(model: PreTrainedModel) -> Callable[[Path], None]:
+    """Copy the model now. The result writes it as a Hugging Face folder, the same bytes every time."""
+    copies = {name: tensor.to("cpu", copy=True) for name, tensor in named_weights(model).items()}
+    return partial(_write_folder, _as_stored(model, copies), _config_files(model))
+
+
+def _as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The tensors in the layout of the model's published files, which other programs expect."""
+    stored = revert_weight_conversion(model, tensors)
+    return {name: tensor.contiguous() for name, tensor in stored.items()}
+
+
+def _config_files(model: PreTrainedModel) -> dict[str, str]:
+    # Not `save_pretrained`: it refuses generation configs that `from_pretrained` accepts.
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = model.dtype
+    files = {"config.json": config.to_json_string()}
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        files["generation_config.json"] = generation.to_json_string()
+    return files
+
+
+def _write_folder(tensors: dict[str, torch.Tensor], texts: Mapping[str, str], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    # Written beside and renamed, so that a reader who has mapped the old file keeps it whole.
+    unfinished = folder / f"{WEIGHTS_FILE}.partial"
+    try:
+        save_file(tensors, unfinished, metadata={"format": "pt"})
+        unfinished.chmod((folder / "config.json").stat().st_mode)
+        unfinished.replace(folder / WEIGHTS_FILE)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {folder / WEIGHTS_FILE}: {first_line(error)}") from error
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _map_files(folder: Path) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for file in weight_files(folder):
+        try:
+            tensors |= load_file(file)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read the weights in {file}: {first_line(error)}") from error
+    return tensors
