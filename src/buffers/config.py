@@ -1,0 +1,103 @@
+"""The `[buffer]` table: which curriculum a run uses, and its options."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
+
+from rlcore.config import Config
+
+BUILT_IN_BUFFERS: tuple[str, ...] = ("simple", "online-difficulty", "difficulty-pool", "adaptive")
+
+DIFFICULTIES = ("easy", "normal", "hard")
+
+RECENT_GROUPS = 8
+"""How many group means `reward_recent` keeps for each problem."""
+
+
+class BaseBufferConfig(Config):
+    type: str
+    from_scratch: bool = Field(
+        True, description="Start a new buffer with no history, not from the dataset's metadata and rollouts."
+    )
+    max_age: int | None = Field(
+        None, ge=0, description="Policy versions for which a surplus group is kept. Default: async_level + 1."
+    )
+    max_draws_factor: float = Field(
+        16.0, ge=1, description="The most draws spent on one batch, as a multiple of the groups in it."
+    )
+
+
+class SimpleConfig(BaseBufferConfig):
+    type: Literal["simple"] = Field("simple", description="Draw in shuffled epochs and train on every group.")
+
+
+class OnlineDifficultyConfig(BaseBufferConfig):
+    type: Literal["online-difficulty"] = Field(
+        "online-difficulty", description="Train only on groups whose mean reward is in a range."
+    )
+    min_reward: float = Field(0.01, description="Groups with a lower mean reward are dropped as too hard.")
+    max_reward: float = Field(0.99, description="Groups with a higher mean reward are dropped as too easy.")
+    oversampling_factor: float = Field(1.0, ge=1, description="Draws made for each group that a batch lacks.")
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        if self.min_reward > self.max_reward:
+            raise ValueError(f"min_reward ({self.min_reward}) is above max_reward ({self.max_reward})")
+        if self.oversampling_factor > self.max_draws_factor:
+            raise ValueError(
+                f"oversampling_factor ({self.oversampling_factor}) is above "
+                f"max_draws_factor ({self.max_draws_factor})"
+            )
+        return self
+
+
+class DifficultyPoolConfig(BaseBufferConfig):
+    type: Literal["difficulty-pool"] = Field(
+        "difficulty-pool", description="Draw set fractions from easy, normal and hard pools."
+    )
+    easy_border: float = Field(0.8, description="A problem whose latest mean reward is above this is easy.")
+    hard_border: float = Field(0.2, description="A problem whose latest mean reward is below this is hard.")
+    easy_fraction: float = Field(0.1, ge=0, le=1, description="The fraction of draws from the easy pool.")
+    hard_fraction: float = Field(0.1, ge=0, le=1, description="The fraction of draws from the hard pool.")
+
+    @model_validator(mode="after")
+    def _check_ranges(self) -> Self:
+        if self.hard_border > self.easy_border:
+            raise ValueError(f"hard_border ({self.hard_border}) is above easy_border ({self.easy_border})")
+        if self.easy_fraction + self.hard_fraction > 1:
+            raise ValueError("easy_fraction and hard_fraction add up to more than 1")
+        return self
+
+
+class AdaptiveConfig(BaseBufferConfig):
+    type: Literal["adaptive"] = Field("adaptive", description="Prefer problems whose rewards still differ.")
+    decay: float = Field(
+        0.5, ge=0, lt=1, description="The weight that a problem's spread estimate keeps at each new group."
+    )
+    exploration: float = Field(
+        0.05, ge=0.001, le=1, description="How often a problem with no spread is drawn, relative to the best."
+    )
+
+
+class CustomBufferConfig(BaseBufferConfig):
+    """The user's own buffer. Its other keys are checked against the class's `Options` when it is loaded."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = Field(min_length=1, description="Your own buffer: my_file.py:MyBuffer, or an entry point.")
+
+
+def _buffer_kind(value: Any) -> str:
+    name = value.get("type", "simple") if isinstance(value, Mapping) else getattr(value, "type", "simple")
+    return name if name in BUILT_IN_BUFFERS else "custom"
+
+
+BufferConfig = Annotated[
+    Annotated[SimpleConfig, Tag("simple")]
+    | Annotated[OnlineDifficultyConfig, Tag("online-difficulty")]
+    | Annotated[DifficultyPoolConfig, Tag("difficulty-pool")]
+    | Annotated[AdaptiveConfig, Tag("adaptive")]
+    | Annotated[CustomBufferConfig, Tag("custom")],
+    Discriminator(_buffer_kind),
+]
