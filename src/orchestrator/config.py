@@ -1,0 +1,126 @@
+"""The `[orchestrator]` table: orch.toml."""
+
+from typing import Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from buffers.config import BUILT_IN_BUFFERS, BufferConfig, SimpleConfig
+from orchestrator.advantages import AdvantageType
+from orchestrator.environments.config import EnvironmentConfig, ReverseTextConfig
+from orchestrator.eval_config import EvalConfig
+from rlcore.config import Config
+
+
+class SamplingConfig(Config):
+    temperature: float = Field(1.0, gt=0, description="Logits are divided by this, in sampling and training.")
+    max_tokens: int | None = Field(
+        None, ge=1, description="The most new tokens in a turn. Unset allows what seq_len leaves."
+    )
+    top_p: float = Field(1.0, description="Only 1: a cut-off distribution is not the one that is trained.")
+
+    @field_validator("top_p")
+    @classmethod
+    def _refuse_cut_off(cls, top_p: float) -> float:
+        if top_p != 1:
+            raise ValueError("it would bias the gradient, so only 1 is allowed; lower the temperature instead")
+        return top_p
+
+
+class ClientConfig(Config):
+    base_url: str | None = Field(
+        None, description="A running `rl serve`, as http://HOST:PORT/v1. Unset starts the embedded server."
+    )
+    api_key_var: str = Field(
+        "RL_SERVER_TOKEN",
+        pattern=r"^[A-Z_][A-Z0-9_]*$",
+        description="The environment variable that holds the token for base_url.",
+    )
+    max_concurrent: int = Field(256, ge=1, description="The most requests in flight.")
+    timeout: float = Field(1200.0, gt=0, description="Seconds to wait for one answer.")
+    max_retries: int = Field(3, ge=0, description="Further tries for a request that failed or timed out.")
+    connect_timeout: float = Field(600.0, gt=0, description="Seconds to wait for a server to come up.")
+    max_restarts: int = Field(3, ge=0, description="How often a dead embedded server is started again.")
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query:
+            raise ValueError("it would put a secret in the saved config; give the key through api_key_var")
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("it must look like http://127.0.0.1:8000/v1")
+        return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+
+
+class EarlyStoppingConfig(Config):
+    type: Literal["early-stopping"] = Field("early-stopping", description="Stop when a metric stalls.")
+    metric: str = Field("eval/reward/mean", description="The key of metrics.jsonl to watch.")
+    mode: Literal["max", "min"] = Field("max", description="Which way is better.")
+    patience: int = Field(3, ge=1, description="Stop after this many values that are no better.")
+    min_delta: float = Field(0.0, ge=0, description="A gain must be larger than this to count.")
+
+
+class UserCallbackConfig(Config, extra="allow"):
+    type: str = Field(description="my_file.py:MyCallback. The table's other keys go to its constructor.")
+
+
+CallbackConfig = EarlyStoppingConfig | UserCallbackConfig
+
+
+class OrchestratorConfig(Config):
+    batch_size: int = Field(32, ge=1, description="Rollouts a step.")
+    rollouts_per_example: int = Field(8, ge=1, description="Rollouts in a group: one draw of one problem.")
+    micro_batch_size: int | None = Field(None, ge=1, description="The most rollouts in one training pass.")
+    seq_len: int = Field(2048, ge=2, description="The most tokens in a rollout, its prompt included.")
+    schedule: Literal["exact"] = Field("exact", description="How sampling and training take turns.")
+    advantage_type: AdvantageType = Field("grpo", description="How a group's rewards become advantages.")
+    mask_truncated_completions: bool = Field(
+        False, description="Do not train on completions that were cut off. They stay in the baseline."
+    )
+    max_failure_rate: float = Field(
+        0.5, ge=0, le=1, description="Stop when more than this share of recent rollouts got no reward."
+    )
+    environment_timeout: float = Field(
+        600.0, gt=0, description="Seconds that one call to the environment or its reward may take."
+    )
+    step_timeout: float = Field(21600.0, gt=0, description="Seconds that training on one batch may take.")
+    environment: EnvironmentConfig | list[EnvironmentConfig] = Field(
+        default_factory=ReverseTextConfig, description="The task, or a list of them."
+    )
+    sampling: SamplingConfig = Field(default_factory=SamplingConfig, description="How rollouts are sampled.")
+    buffer: BufferConfig = Field(default_factory=SimpleConfig, description="Which problems are trained on.")
+    client: ClientConfig = Field(default_factory=ClientConfig, description="How the server is reached.")
+    eval: EvalConfig | None = Field(None, description="Evaluation on held-out problems.")
+    callbacks: list[CallbackConfig] = Field([], description="A list of callbacks, called in order.")
+
+    @property
+    def groups_per_batch(self) -> int:
+        return self.batch_size // self.rollouts_per_example
+
+    @property
+    def environments(self) -> list[EnvironmentConfig]:
+        return self.environment if isinstance(self.environment, list) else [self.environment]
+
+    def user_code(self) -> list[str]:
+        """The plug-ins that a run with this config would execute."""
+        specs = [spec for environment in self.environments for spec in environment.user_code()]
+        specs += [callback.type for callback in self.callbacks if isinstance(callback, UserCallbackConfig)]
+        return specs if self.buffer.type in BUILT_IN_BUFFERS else [*specs, self.buffer.type]
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.batch_size % self.rollouts_per_example:
+            raise ValueError(
+                f"batch_size ({self.batch_size}) must be a multiple of "
+                f"rollouts_per_example ({self.rollouts_per_example})"
+            )
+        if not self.environments:
+            raise ValueError("environment is an empty list")
+        for callback in self.callbacks:
+            watches_eval = isinstance(callback, EarlyStoppingConfig) and callback.metric.startswith("eval/")
+            if watches_eval and self.eval is None:
+                raise ValueError("early-stopping watches an eval/ metric, but there is no [eval] table")
+        return self
