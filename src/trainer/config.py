@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlcore.config import Config
 
@@ -112,6 +112,14 @@ class TrainerConfig(Config):
         default_factory=ConstantSchedulerConfig, description="The learning rate's curve."
     )
     loss: LossConfig = Field(default_factory=RatioLossConfig, description="The policy loss.")
+
+    @field_validator("optim", "scheduler", "loss", mode="before")
+    @classmethod
+    def _default_type(cls, table: object, info: ValidationInfo) -> object:
+        if not isinstance(table, dict):
+            return table
+        default = cls.model_fields[str(info.field_name)].get_default(call_default_factory=True)
+        return {"type": default.type, **table}
 
     @field_validator("workers")
     @classmethod
