@@ -6,15 +6,19 @@ import ctypes
 import inspect
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
+
+from rlcore.errors import UserError
+from rlcore.plugins import describe_error
 
 
 class _Abandoned(BaseException):
-    """Raised inside a call that nobody waits for any more. Not an Exception, so that few handlers catch it."""
+    """Raised inside a call that nobody waits for. Not an Exception, so that few handlers catch it."""
 
 
 async def call_user_code(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The result of a plain or async function. A plain one runs on a thread, and is stopped on cancellation."""
+    """The result of a plain or async function. A plain one runs on a thread, which cancelling stops."""
     try:
         if inspect.iscoroutinefunction(function):
             result = function(*args, **kwargs)
@@ -67,3 +71,28 @@ class _ThreadCall:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(self._thread.ident), ctypes.py_object(_Abandoned)
                 )
+
+
+def call_and_wait(function: Callable[[], Any], timeout: float | None) -> Any:
+    """`call_user_code` for callers that are not async themselves, whether or not a loop is running."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(asyncio.run(call_user_code(function)))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="rl-user-code", daemon=True).start()
+    return outcome.result(timeout)
+
+
+def call_at_start(what: str, function: Callable[[], Any]) -> Any:
+    """The result of set-up code, run on this thread. If it fails, the message begins with `what`."""
+    try:
+        result = function()
+        return call_and_wait(lambda: result, None) if inspect.isawaitable(result) else result
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{what} failed: {describe_error(error)}") from error

@@ -18,7 +18,7 @@ class _Common(Config):
     name: str | None = Field(
         None,
         pattern=r"^[\w.-]+$",
-        description="Its name in metrics and rows, in a run with several environments. Taken from id if unset.",
+        description="Its name in metrics and rows, in a run with several environments; by default from id.",
     )
     weight: float = Field(
         1.0, gt=0, description="Its share of the draws, in a run with several environments."

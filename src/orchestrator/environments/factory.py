@@ -1,0 +1,107 @@
+"""From an `[environment]` table to the environment."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from orchestrator.environments.base import Environment
+from orchestrator.environments.calls import call_at_start
+from orchestrator.environments.config import (
+    BUILT_IN_ENVIRONMENTS,
+    EnvironmentConfig,
+    QAConfig,
+    ReverseTextConfig,
+    VerifiersConfig,
+)
+from orchestrator.environments.signatures import type_hint
+from rlcore.errors import UserError, suggest
+from rlcore.plugins import load_plugin, split_spec
+
+ENTRY_POINT_GROUP = "rl.environments"
+
+
+def build_environment(config: EnvironmentConfig) -> Environment:
+    if isinstance(config, ReverseTextConfig):
+        from orchestrator.environments.reverse_text import ReverseText
+
+        return ReverseText(config.args)
+    if isinstance(config, QAConfig):
+        from orchestrator.environments.qa import QAEnvironment
+
+        return QAEnvironment(config.args)
+    if isinstance(config, VerifiersConfig):
+        from orchestrator.environments.verifiers_adapter import load_verifiers
+
+        return load_verifiers(config.args)
+    environment = load_with_args(config.id, config.args)
+    check_environment(environment, config.id)
+    return environment  # type: ignore[no-any-return]
+
+
+def environment_name(config: EnvironmentConfig) -> str:
+    if config.name is not None:
+        return config.name
+    source, _ = split_spec(config.args.env_id if isinstance(config, VerifiersConfig) else config.id)
+    return re.sub(r"[^\w.-]", "_", Path(source).name.removesuffix(".py"))
+
+
+def check_environment(environment: object, source: str) -> None:
+    if not isinstance(environment, Environment):
+        foreign = any(kind.__module__.startswith("verifiers.") for kind in type(environment).__mro__)
+        hint = ' For a verifiers environment, set id = "verifiers" and args.env_id.' if foreign else ""
+        raise UserError(f"{source} gave a {type(environment).__name__}, not an rl.Environment.{hint}")
+    if type(environment).score is Environment.score and not environment.scores_groups:
+        raise UserError(f"{type(environment).__name__} of {source} has no score method.")
+
+
+def load_with_args(spec: str, args: Mapping[str, Any]) -> Any:
+    """Call the `load_environment` that `spec` names."""
+    try:
+        load = load_plugin(spec, group=ENTRY_POINT_GROUP, default_name="load_environment")
+    except UserError as error:
+        missing = error.__cause__
+        if not isinstance(missing, ModuleNotFoundError) or missing.name != split_spec(spec)[0].split(".")[0]:
+            raise
+        raise UserError(
+            f"There is no environment {spec!r}.{suggest(spec, BUILT_IN_ENVIRONMENTS)} Built in are "
+            f"{', '.join(BUILT_IN_ENVIRONMENTS)}; your own is ./my_env.py or an installed module."
+        ) from error
+    if not callable(load):
+        raise UserError(f"{spec} must name a function that returns an environment.")
+    return call_at_start(f"Loading {spec}", partial(load, **_checked_args(load, spec, args)))
+
+
+def _checked_args(load: Callable[..., Any], spec: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    declared = inspect.signature(load).parameters.values()
+    named = {
+        each.name: each for each in declared if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    }
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in declared)
+    for name in args:
+        if name not in named and not takes_any:
+            takes = ", ".join(named) or "none"
+            raise UserError(f"{spec} has no argument {name!r}.{suggest(name, named)} It takes: {takes}.")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in args:
+            raise UserError(f"{spec} needs the argument {name!r}. Give it among the environment's args.")
+    return {
+        name: _converted(load, named[name], value, spec) if name in named else value
+        for name, value in args.items()
+    }
+
+
+def _converted(load: Callable[..., Any], parameter: inspect.Parameter, value: Any, spec: str) -> Any:
+    """`value` as the parameter's type hint wants it. A flag cannot tell 7 from "7", and the hint can."""
+    try:
+        adapter = TypeAdapter(type_hint(load, parameter), config=ConfigDict(coerce_numbers_to_str=True))
+        return adapter.validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise UserError(f"{spec}: the argument {parameter.name} cannot be {value!r}. {reason}.") from error
+    except (PydanticUserError, NameError):  # A hint that cannot be checked.
+        return value

@@ -1,0 +1,169 @@
+"""Measuring a policy on fixed problems with fixed seeds. It shares no state with training."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from buffers.arrow import column
+from buffers.ids import problem_ids
+from buffers.problems import ENVIRONMENT_COLUMN, ProblemSet
+from orchestrator.concurrency import map_bounded
+from orchestrator.environments.holdout import places
+from orchestrator.environments.mixing import local_ids
+from orchestrator.environments.task import Task
+from orchestrator.eval_config import EvalConfig
+from orchestrator.eval_statistics import measure
+from orchestrator.rollouts import Sampler
+from rlcore.errors import UserError
+from rlcore.records import Group, Origin, Problem, RolloutRequest
+from rlcore.seeds import derive_seed
+
+_ROLLOUTS_IN_PLAY = 512
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    groups: tuple[Group, ...]
+    """One for each problem."""
+    metrics: dict[str, float]
+
+    @property
+    def reward(self) -> float | None:
+        return self.metrics.get("eval/reward/mean")
+
+    def summary(self) -> str:
+        """One line, and one more for each of several environments."""
+        lines = [self._line("eval/")]
+        lines += [f"  {name}: {self._line(_prefix(name))}" for name in _environments(self.groups)]
+        return "\n".join(lines)
+
+    def _line(self, prefix: str) -> str:
+        figures = {
+            key.removeprefix(prefix): value for key, value in self.metrics.items() if key.startswith(prefix)
+        }
+        failed = f"{figures['failed']:.0f} of {figures['rollouts']:.0f} rollouts failed"
+        if "reward/mean" not in figures:
+            return f"no reward: {failed}"
+        reward = f"reward {figures['reward/mean']:.3f}"
+        if "reward/ci_low" in figures:
+            reward += f" (95% CI {figures['reward/ci_low']:.3f} to {figures['reward/ci_high']:.3f})"
+        parts = [f"{reward} on {figures['problems']:.0f} problem{'' if figures['problems'] == 1 else 's'}"]
+        parts += [f"{key} {value:.3f}" for key, value in figures.items() if key.startswith("pass@")]
+        if figures["truncated"]:
+            parts.append(f"{figures['truncated']:.0%} cut off")
+        return ", ".join([*parts, failed] if figures["failed"] else parts)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        config: EvalConfig,
+        task: Task,
+        sampler: Sampler,
+        *,
+        seed: int,
+        max_tokens: int | None,
+        problems: ProblemSet | None = None,
+    ) -> None:
+        """`problems` are the task's held-out ones unless given."""
+        problems = task.held_out if problems is None else problems
+        if problems is None:
+            raise UserError(
+                "There is nothing to evaluate on: no problem is held out. "
+                "Set --orchestrator.eval.holdout 0.05, or give the environment an evaluation dataset."
+            )
+        self._config = config
+        self._sampler = sampler
+        self._seed = seed
+        self._max_tokens = config.max_tokens or max_tokens
+        self.problems = _choose(problems, config.num_examples)
+
+    async def evaluate(
+        self,
+        origin: Origin,
+        samples_path: Path | None = None,
+        on_group: Callable[[Group], None] | None = None,
+    ) -> Evaluation:
+        """`on_group` hears of each problem as it finishes."""
+
+        async def sample(draw: int) -> Group:
+            problem = self.problems[draw]
+            rollouts = await self._sampler.sample_group(self._requests(problem), origin)
+            group = Group(draw, problem.id, tuple(rollouts))
+            if on_group is not None:
+                on_group(group)
+            return group
+
+        at_once = max(1, _ROLLOUTS_IN_PLAY // self._config.rollouts_per_example)
+        groups = await map_bounded(sample, range(len(self.problems)), at_once)
+        if samples_path is not None:
+            self._write_samples(groups, samples_path)
+        return Evaluation(tuple(groups), _metrics(groups, self._config.pass_threshold))
+
+    def _requests(self, problem: Problem) -> list[RolloutRequest]:
+        # The same seeds at every step, so that a change in reward is the model's and not the dice's.
+        return [
+            RolloutRequest(
+                problem,
+                seed=derive_seed(self._seed, "eval", problem.id, index),
+                temperature=self._config.temperature,
+                max_tokens=self._max_tokens,
+            )
+            for index in range(self._config.rollouts_per_example)
+        ]
+
+    def _write_samples(self, groups: Sequence[Group], path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f".{path.name}.partial")
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            for group in groups:
+                for rollout in group.rollouts:
+                    row = {
+                        "problem_id": rollout.problem_id,
+                        "environment": rollout.environment,
+                        "prompt": rollout.prompt,
+                        "completion": rollout.completion,
+                        "answer": self.problems[group.draw].answer,
+                        "reward": rollout.reward,
+                        "scores": dict(rollout.scores),
+                        "finish_reason": rollout.finish_reason,
+                        "error": rollout.error and f"{rollout.error.kind}: {rollout.error.message}",
+                        "policy_version": rollout.origin.policy_version,
+                    }
+                    file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+        partial.replace(path)
+
+
+def _choose(problems: ProblemSet, limit: int | None) -> list[Problem]:
+    """At most `limit` problems of each environment, picked by id so that row order plays no part."""
+    dataset, ids = problems.dataset, problem_ids(problems.dataset)
+    rows = np.arange(len(dataset))
+    if limit is not None:
+        order = np.argsort(places(local_ids(dataset)), kind="stable")
+        labels = (
+            column(dataset, ENVIRONMENT_COLUMN).to_numpy()[order] if problems.shares else np.zeros(len(rows))
+        )
+        rows = np.sort(np.concatenate([order[labels == label][:limit] for label in np.unique(labels)]))
+    return [problems.read(ids[row].as_py(), dataset[row]) for row in rows.tolist()]
+
+
+def _metrics(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:
+    parts = {"eval/": list(groups)}
+    for name in _environments(groups):
+        parts[_prefix(name)] = [group for group in groups if group.rollouts[0].environment == name]
+    return {
+        prefix + key: value
+        for prefix, part in parts.items()
+        for key, value in measure(part, pass_threshold).items()
+    }
+
+
+def _environments(groups: Sequence[Group]) -> list[str]:
+    return sorted({name for group in groups if (name := group.rollouts[0].environment) is not None})
+
+
+def _prefix(environment: str) -> str:
+    return f"eval/env/{environment}/"
