@@ -34,12 +34,21 @@ def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
         raise UserError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(loaded[1]["mismatched_keys"]):
         raise UserError(f"The shape of {mismatched[0][0]} in {path} is not what its config.json says.")
+    _remove_shortcuts(model)
     for parameter in model.parameters():
         # A tensor that is mapped from its file changes with the file, and its alignment changes
         # how some kernels round.
         mapped = not parameter.untyped_storage().resizable()
         parameter.data = parameter.data.to(device, copy=mapped)
     return torch.nn.Module.to(model, device).eval()  # type: ignore[return-value]
+
+
+def _remove_shortcuts(model: PreTrainedModel) -> None:
+    config: Any = model.config.get_text_config()
+    if getattr(config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+    if getattr(config, "rescale_every", 0):
+        config.rescale_every = 0  # RWKV would rescale its weights in place, to suit half precision.
 
 
 @contextmanager

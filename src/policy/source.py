@@ -129,6 +129,6 @@ def _download(config: ModelConfig) -> Path:
         raise UserError(f"Cannot download the model {name}: {first_line(error)}") from error
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """The gist of a library's error, whose message may run to pages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,225 @@
+"""The thread that owns the model. It takes requests and weight updates in the order of their arrival."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from inference.config import InferenceConfig
+from inference.errors import ApiError
+from inference.generation import Generation, Order, Piece
+from inference.runner import Context, Prediction
+from inference.sampling import Distribution, Sampling
+from inference.startup import LoadedModel, load_runner
+from policy.source import first_line
+from policy.tokenizer import ChatTokenizer
+from rlcore.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# A batch arrives as a burst of requests. An idle engine lets it come in, which saves a pass or two.
+_BURST_GAP_SECONDS = 0.005
+_BURST_SECONDS = 0.05
+_STOP_SECONDS = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One request. The engine's thread calls `deliver` with its pieces, or last of all with an error."""
+
+    orders: Sequence[Order]
+    deliver: Callable[[Piece | ApiError], None]
+    stream: bool = False
+    weight_version: str | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def fail(self, error: ApiError) -> None:
+        if not self.cancelled.is_set():
+            self.cancelled.set()
+            self.deliver(error)
+
+
+@dataclass(frozen=True)
+class _Update:
+    folder: Path
+    version: str
+    done: Future[None]
+
+    def fail(self, error: ApiError) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    job: Job
+    index: int
+
+    def fail(self, error: ApiError) -> None:
+        self.job.fail(error)
+
+
+@dataclass(frozen=True)
+class _Running:
+    job: Job
+    generation: Generation
+
+
+class Engine:
+    def __init__(self, path: Path, config: InferenceConfig) -> None:
+        """Returns once the model is loaded."""
+        self.tokenizer = ChatTokenizer.load(path)
+        self.weight_version: str | None = None
+        self.failure: ApiError | None = None
+        self._config = config
+        self._changed = threading.Condition()
+        self._queue: deque[_Choice | _Update] = deque()
+        self._running: dict[Context, _Running] = {}
+        loaded: Future[LoadedModel] = Future()
+        self._thread = threading.Thread(target=self._main, args=(path, loaded), name="engine", daemon=True)
+        self._thread.start()
+        self.model = loaded.result()
+
+    def submit(self, job: Job) -> None:
+        self._enqueue([_Choice(job, index) for index in range(len(job.orders))])
+
+    def update_weights(self, folder: Path, version: str) -> Future[None]:
+        """Earlier requests finish on the old weights, and later ones wait for the new."""
+        update = _Update(folder, version, Future())
+        update.done.set_running_or_notify_cancel()
+        self._enqueue([update])
+        return update.done
+
+    def close(self) -> None:
+        with self._changed:
+            self.failure = self.failure or ApiError(503, "The server is shutting down.")
+            self._changed.notify()
+        self._thread.join(_STOP_SECONDS)
+
+    def _enqueue(self, work: Sequence[_Choice | _Update]) -> None:
+        with self._changed:
+            if self.failure is not None:
+                work[0].fail(self.failure)
+                return
+            self._queue.extend(work)
+            self._changed.notify()
+
+    @torch.inference_mode()
+    def _main(self, path: Path, loaded: Future[LoadedModel]) -> None:
+        # All tensor work stays on this thread: a second one would start a second pool of workers.
+        try:
+            if self._config.threads is not None:
+                torch.set_num_threads(self._config.threads)
+            self.model = load_runner(path, self._config, self.tokenizer.context_length)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(self.model)
+        try:
+            while self._wait_for_work():
+                self._admit()
+                self._step()
+        except BaseException as error:
+            logger.exception("The engine failed.")
+            self.failure = ApiError(503, f"The engine failed: {first_line(error)}")
+        self._fail_everything()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            if not self._running and not self._queue:
+                self._changed.wait_for(lambda: self._queue or self.failure)
+                deadline = time.monotonic() + _BURST_SECONDS
+                while time.monotonic() < deadline and self._changed.wait(_BURST_GAP_SECONDS):
+                    pass
+            return self.failure is None
+
+    def _admit(self) -> None:
+        for context in [context for context, entry in self._running.items() if entry.job.cancelled.is_set()]:
+            self._end(context)
+        while self._queue and len(self._running) < self._config.max_sequences:
+            work = self._queue[0]
+            if isinstance(work, _Choice):
+                self._start(work)
+            elif self._running:
+                return
+            else:
+                self._update(work)
+            self._queue.popleft()
+
+    def _start(self, choice: _Choice) -> None:
+        job = choice.job
+        if job.weight_version not in (None, self.weight_version):
+            held = "its starting weights" if self.weight_version is None else f"version {self.weight_version}"
+            message = f"The request is for weight version {job.weight_version}, but the server holds {held}."
+            job.fail(ApiError(409, message, param="weight_version", code="weight_version_mismatch"))
+        if not job.cancelled.is_set():
+            generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
+            self._running[generation.context] = _Running(job, generation)
+
+    def _update(self, update: _Update) -> None:
+        try:
+            weights = self.model.layout.read(update.folder)
+            for name, tensor in weights.items():
+                # Summing is the quickest way to look at every number.
+                if not tensor.sum(dtype=torch.float32).isfinite():
+                    raise UserError(f"{name} in {update.folder} holds numbers that are not finite.")
+        except Exception as error:
+            update.fail(ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path"))
+            return
+        # A failure from here on stops the engine, so that a mixture of versions is never served.
+        self.model.runner.load(weights)
+        self.weight_version = update.version
+        update.done.set_result(None)
+
+    def _step(self) -> None:
+        runner = self.model.runner
+        behind = list(self._running)
+        while known := runner.recall(behind):
+            self._sample(known)
+            behind = [context for each in known for context in each.contexts if context in self._running]
+        if self._running:
+            self._sample(runner.predict(list(self._running)))
+
+    def _sample(self, predictions: list[Prediction]) -> None:
+        for prediction in predictions:
+            distributions: dict[Sampling, Distribution] = {}
+            for context in prediction.contexts:
+                entry = self._running[context]
+                sampling = entry.generation.order.sampling
+                try:
+                    if sampling not in distributions:
+                        distributions[sampling] = Distribution(prediction.logits, sampling)
+                except FloatingPointError as error:
+                    entry.job.fail(ApiError(500, str(error)))
+                if entry.job.cancelled.is_set():
+                    self._end(context)
+                else:
+                    self._advance(entry, distributions[sampling])
+
+    def _advance(self, entry: _Running, distribution: Distribution) -> None:
+        generation = entry.generation
+        generation.advance(distribution)
+        if generation.finish_reason:
+            self._end(generation.context)
+        if generation.finish_reason or entry.job.stream:
+            entry.job.deliver(generation.take_piece(self.weight_version))
+
+    def _end(self, context: Context) -> None:
+        del self._running[context]
+        self.model.runner.forget(context)
+
+    def _fail_everything(self) -> None:
+        with self._changed:
+            assert self.failure is not None
+            for entry in self._running.values():
+                entry.job.fail(self.failure)
+            for work in self._queue:
+                work.fail(self.failure)
+            self._running.clear()
+            self._queue.clear()

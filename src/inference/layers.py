@@ -1,0 +1,133 @@
+"""Stand-ins for the layers whose result for one row would depend on the rows around it."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import ACT2CLS
+from transformers.pytorch_utils import Conv1D
+
+_ACTIVATIONS = tuple({entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()})
+_VECTOR = 64  # A multiple of the floats that any CPU kernel takes in one turn of its loop.
+_GRAIN = 32768  # torch gives an elementwise kernel one thread for each this many elements.
+
+
+class Linear(nn.Module):
+    """A linear layer that owns its weight, in whatever form its kernel wants."""
+
+    weight: Tensor
+
+    def __init__(self, layer: nn.Linear | Conv1D) -> None:
+        super().__init__()
+        self._transposed = isinstance(layer, Conv1D)
+        self.bias = None if layer.bias is None else layer.bias.detach()
+        self._device = layer.weight.device
+        self.load(layer.weight.detach())
+
+    def load(self, weight: Tensor) -> None:
+        """Take a copy of `weight`, which is laid out as in the stock layer."""
+        weight = weight.to(self._device, torch.float32)
+        self.weight = self._prepare(weight.T if self._transposed else weight)
+
+    def _prepare(self, weight: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class PackedLinear(Linear):
+    """oneDNN's kernel on packed weights: the fastest for few rows, and on most CPUs blind to their number."""
+
+    def _prepare(self, weight: Tensor) -> Tensor:
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
+        return packed
+
+    @property
+    def max_rows(self) -> int:
+        """Calls stay within the sizes that `is_invariant` can afford to try."""
+        return 512 if self.weight.shape[0] <= 32768 else 64
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.numel() <= self.max_rows * inputs.shape[-1]:
+            return self._multiply(inputs.contiguous())
+        parts = inputs.flatten(0, -2).contiguous().split(self.max_rows)
+        return torch.cat([self._multiply(part) for part in parts]).view(*inputs.shape[:-1], -1)
+
+    def _multiply(self, inputs: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+        return product
+
+    def is_invariant(self) -> bool:
+        rows = torch.randn(self.max_rows, self.weight.shape[1], generator=torch.Generator().manual_seed(0))
+        together = self(rows)
+        counts = [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
+        return all(torch.equal(self(rows[-count:]), together[-count:]) for count in counts)
+
+
+class TiledLinear(Linear):
+    """The device's ordinary kernel, always called with the same number of rows."""
+
+    def _prepare(self, weight: Tensor) -> Tensor:
+        return weight.clone(memory_format=torch.contiguous_format)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _in_tiles(lambda tile: F.linear(tile, self.weight, self.bias), inputs)
+
+
+def make_invariant(model: nn.Module) -> dict[str, Linear]:
+    """Swap the layers in place. Returns the new linear layers, by the name of the weight that each took."""
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    packable: dict[tuple[object, ...], bool] = {}
+    swapped = {}
+    for path in [path for path, _ in model.named_modules()]:
+        module = model.get_submodule(path)
+        if type(module) in (nn.Linear, Conv1D):
+            assert isinstance(module, nn.Linear | Conv1D)
+            name = names[id(module.weight)]
+            if name in swapped:
+                raise NotImplementedError("two of its linear layers share a weight")
+            swapped[name] = _linear_for(module, packable)
+            model.set_submodule(path, swapped[name])
+        elif isinstance(module, _ACTIVATIONS):
+            _wrap(module, _in_whole_vectors)
+        elif type(module).__name__.endswith("Norm") and any(p.is_cuda for p in module.parameters()):
+            # On a GPU, the order of a sum within a row depends on the number of rows.
+            _wrap(module, _in_tiles)
+    return swapped
+
+
+def _linear_for(layer: nn.Linear | Conv1D, packable: dict[tuple[object, ...], bool]) -> Linear:
+    kind = (type(layer), layer.weight.shape, layer.bias is None)
+    if layer.weight.is_cpu and packable.get(kind, True):
+        try:
+            packed = PackedLinear(layer)
+            packable[kind] = kind in packable or packed.is_invariant()
+        except (AttributeError, RuntimeError):  # The operators are private, and not in every build.
+            packable[kind] = False
+        if packable[kind]:
+            return packed
+    return TiledLinear(layer)
+
+
+def _wrap(module: nn.Module, call: Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]) -> None:
+    forward = module.forward
+    module.forward = lambda inputs: call(forward, inputs)
+
+
+def _in_tiles(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    size = 128 if inputs.is_cuda else 16
+    rows = inputs.flatten(0, -2)
+    # Each tile is a new tensor, because kernels are also chosen by alignment.
+    tiles = [function(F.pad(tile, (0, 0, 0, size - len(tile))).clone()) for tile in rows.split(size)]
+    return torch.cat(tiles)[: len(rows)].view(*inputs.shape[:-1], -1)
+
+
+def _in_whole_vectors(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """Pad so that no thread is left with a tail, which a scalar loop would round differently."""
+    count, threads = inputs.numel(), torch.get_num_threads()
+    stride = _VECTOR * threads
+    padded = -(-count // stride) * stride
+    while padded % (_VECTOR * min(threads, -(-padded // _GRAIN))):
+        padded += stride
+    if padded == count:
+        return function(inputs.contiguous())
+    return function(F.pad(inputs.flatten(), (0, padded - count)))[:count].view(inputs.shape)

@@ -1,0 +1,38 @@
+"""What the engine needs from a way of running the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Context:
+    """The tokens of one sequence so far. The engine appends to them; a runner only reads."""
+
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The logits of the next token, on the CPU, for contexts whose tokens are equal."""
+
+    logits: Tensor
+    contexts: list[Context]
+
+
+class Runner(Protocol):
+    tokens_computed: int
+
+    def recall(self, contexts: Sequence[Context]) -> list[Prediction]:
+        """The predictions that are known without running the model."""
+
+    def predict(self, contexts: Sequence[Context]) -> list[Prediction]:
+        """Do a bounded amount of work, for the earliest contexts first. Some may get no prediction yet."""
+
+    def forget(self, context: Context) -> None:
+        """The context has ended."""
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Copy in new weights, while no context is open, and drop all that the old ones computed."""
