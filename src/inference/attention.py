@@ -104,8 +104,10 @@ class Pass:
     def _sort_into_buckets(self, shape: _Shape) -> list[_Bucket]:
         by_width = defaultdict(list)
         for row, node in enumerate(self._nodes):
-            first = max(0, node.position + 1 - shape.window) if shape.window else 0
-            by_width[len(node.block.table) - first // BLOCK_SIZE].append(row)
+            width = len(node.block.table)
+            if shape.window:
+                width = min(width, 1 - (node.position % BLOCK_SIZE + 1 - shape.window) // BLOCK_SIZE)
+            by_width[width].append(row)
         return [self._bucket(rows, width, shape) for width, rows in by_width.items()]
 
     def _bucket(self, rows: list[int], width: int, shape: _Shape) -> _Bucket:

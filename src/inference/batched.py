@@ -11,6 +11,7 @@ from inference.attention import IMPLEMENTATION, BlockStore, Pass, current_pass
 from inference.layers import make_invariant
 from inference.prefixes import Fork, Node, PrefixTree
 from inference.runner import Context, Prediction
+from policy.loading import quiet_transformers
 from policy.weights import named_weights
 
 # These bound the memory of one pass. They cannot change a result.
@@ -24,7 +25,8 @@ class BlockModel:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._device = model.device
-        model.set_attn_implementation(IMPLEMENTATION)
+        with quiet_transformers():
+            model.set_attn_implementation(IMPLEMENTATION)
         self._linears = make_invariant(model)
         self._model = model
         biases = {

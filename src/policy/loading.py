@@ -16,7 +16,7 @@ from rlcore.errors import UserError
 def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
     """The model in `path`, in full precision and evaluation mode. No code of the model's own is run."""
     try:
-        with _quiet():
+        with quiet_transformers():
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 path,
                 dtype=torch.float32,
@@ -52,7 +52,7 @@ def _remove_shortcuts(model: PreTrainedModel) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     verbosity, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     if bars:
