@@ -1,0 +1,89 @@
+"""The `qa` environment: one answer to each row of a table, graded by a rubric."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.environments.base import Environment, Episode, Score
+from orchestrator.environments.columns import Columns, check_problems, read_problem, user_columns
+from orchestrator.environments.qa_config import QAArgs
+from orchestrator.rewards.functions import Attempt, GraderError
+from orchestrator.rewards.rubric import Rubric
+from rlcore.records import Message, Problem
+from rlcore.tables import read_table
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+@dataclass(frozen=True, slots=True)
+class _TableProblem(Problem):
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The whole row, since a reward function may name any column as a keyword."""
+
+
+class QAEnvironment(Environment):
+    def __init__(self, args: QAArgs) -> None:
+        self._args = args
+        self._columns = Columns(args.prompt_column, args.answer_column, args.task_column, args.info_column)
+        self._rubric = Rubric(args.reward, workers=args.reward_workers, timeout=args.reward_timeout)
+
+    def dataset(self) -> Dataset:
+        return self._read(self._args.dataset_name, self._args.dataset_split, self._args.dataset_subset)
+
+    def eval_dataset(self) -> Dataset | None:
+        if self._args.eval_dataset_name:
+            return self._read(self._args.eval_dataset_name, self._args.eval_split, None)
+        if self._args.eval_split:
+            return self._read(self._args.dataset_name, self._args.eval_split, self._args.dataset_subset)
+        return None
+
+    def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
+        problem = read_problem(problem_id, row, self._columns)
+        parts = {part.name: getattr(problem, part.name) for part in fields(Problem)}
+        return _TableProblem(**parts, columns=user_columns(row))
+
+    def messages(self, problem: Problem) -> list[Message]:
+        prompt = problem.prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if self._args.system_prompt and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self._args.system_prompt})
+        return messages
+
+    async def score(self, episode: Episode) -> Score:
+        (verdict,) = await self.score_group([episode])
+        if isinstance(verdict, GraderError):
+            raise verdict
+        return verdict
+
+    async def score_group(self, episodes: Sequence[Episode]) -> list[Score | GraderError]:
+        return await self._rubric.score([_attempt(episode) for episode in episodes])
+
+    @property
+    def scores_groups(self) -> bool:
+        return self._rubric.batched
+
+    def close(self) -> None:
+        self._rubric.close()
+
+    def _read(self, name: str, split: str | None, subset: str | None) -> Dataset:
+        dataset = read_table(name, split, subset=subset)
+        check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
+        self._rubric.check_arguments(user_columns(dict.fromkeys(dataset.column_names)))
+        return dataset
+
+
+def _attempt(episode: Episode) -> Attempt:
+    problem = episode.problem
+    return Attempt(
+        prompt=problem.prompt,
+        completion=episode.completion,
+        messages=episode.messages,
+        answer=problem.answer,
+        info=problem.info,
+        task=problem.task,
+        completion_ids=episode.completion_ids,
+        columns=problem.columns if isinstance(problem, _TableProblem) else problem.info,
+    )
