@@ -55,6 +55,9 @@ class QAConfig(_Common):
 class VerifiersArgs(Config):
     env_id: str = Field(min_length=1, description="An installed verifiers environment, or its .py file.")
     env_args: dict[str, Any] = Field(default_factory=dict, description="Keywords for its load_environment.")
+    dataset_name: str | None = Field(
+        None, min_length=1, description="A buffer of an earlier stage, to train on instead of its own rows."
+    )
 
 
 class VerifiersConfig(_Common):

@@ -104,8 +104,8 @@ def _held_out(name: str, rows: Dataset, own: Dataset | None, fraction: float) ->
         own = select(own, chosen) if chosen.any() else None
     if own is None:
         logger.warning(
-            "None of the %d problems of %s falls in --orchestrator.eval.holdout %g. Raise it; or, if they are "
-            "an earlier stage's buffer, name that stage's file in --orchestrator.environment.args.eval-dataset-name.",
+            "None of the %d problems of %s falls in --orchestrator.eval.holdout %g. Raise it; or, if they "
+            "are an earlier stage's buffer, give that stage's file as the environment's eval_dataset_name.",
             len(rows),
             name,
             fraction,

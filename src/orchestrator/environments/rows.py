@@ -10,9 +10,12 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, IterableDataset
 
 from rlcore.errors import UserError
+from rlcore.tables.arrow_files import decode_json_exactly
+from rlcore.tables.cache import detached
 
 
 def as_dataset(rows: Any, source: str) -> Dataset:
+    decode_json_exactly()
     if isinstance(rows, Dataset):
         return rows.with_format(None)
     if isinstance(rows, DatasetDict):
@@ -38,11 +41,11 @@ def as_dataset(rows: Any, source: str) -> Dataset:
 
 def from_table(table: pa.Table) -> Dataset:
     # Without a fingerprint, `datasets` would read the whole table to make one.
-    return Dataset(table, fingerprint=uuid4().hex)
+    return detached(table, uuid4().hex)
 
 
 def json_column(values: Sequence[Any]) -> pa.Array:
-    texts = [None if value is None else json.dumps(value, allow_nan=False) for value in values]
+    texts = [None if value is None else json.dumps(value) for value in values]
     return pa.array(texts, pa.json_())
 
 
