@@ -25,14 +25,15 @@ def history_columns(dataset: Dataset) -> tuple[str, ...]:
 def user_columns(dataset: Dataset) -> dict[str, str]:
     """The user's columns: from each name in `dataset` to the name that the user gave it."""
     history = history_columns(dataset)
-    taken = set(history)
-    if "reward_recent" in history:
-        taken.add("problem_id")
-    return {
-        name: name.removeprefix("user_") if name.removeprefix("user_") in taken else name
-        for name in dataset.column_names
-        if name not in taken
-    }
+    taken = (*history, "problem_id") if "reward_recent" in history else history
+    names = {name: name for name in dataset.column_names if name not in taken}
+    for name in taken:
+        stored = name
+        while f"user_{stored}" in names:
+            stored = f"user_{stored}"
+        if stored != name:
+            names[stored] = name
+    return names
 
 
 def stored_names(names: Iterable[str]) -> list[str]:
