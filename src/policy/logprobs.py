@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 # On a CPU, a few hundred rows already run at full speed. A GPU needs more to stay busy.
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Head:
         self.linear, self.scale, self.cap = linear, scale, cap
         # Kept between calls: on a CPU, mapping fresh memory costs more than the softmax that fills it.
         self._workspace = torch.empty(2, 0, 0)
-        self._holds: object = None
+        self._holds: object = None  # The ticket of the forward pass whose last chunk is still there.
 
     def score(self, states: Tensor, targets: Targets) -> Scores:
         """Score `targets`, given one row of `states` for each distribution.
@@ -49,9 +49,10 @@ class Head:
         """
         return Scores(*_ChunkedScores.apply(states, self, targets))  # type: ignore[no-untyped-call]
 
-    def logits(self, states: Tensor, out: Tensor | None = None) -> Tensor:
+    def _logits(self, states: Tensor, out: Tensor) -> Tensor:
         if self.linear is None:
-            return states if out is None else out.copy_(states)
+            # A model may rule tokens out with minus infinity, and 0 times that is not a number.
+            return torch.clamp(states, min=-1e30, out=out)
         logits = torch.mm(states, self.linear.weight.T, out=out)
         if self.linear.bias is not None:
             logits.add_(self.linear.bias)
@@ -73,10 +74,7 @@ class Head:
         """Logprobs and probabilities, both in the workspace, and the log of each row's normaliser."""
         logprobs, probabilities = self._workspace[:, : len(states)]
         self._holds = None
-        self.logits(states, out=logprobs).div_(temperatures[:, None])
-        if self.linear is None:
-            # A model may rule tokens out with minus infinity, and 0 times that is not a number.
-            logprobs.clamp_(min=-1e30)
+        self._logits(states, out=logprobs).div_(temperatures[:, None])
         peaks = logprobs.amax(dim=1, keepdim=True)
         totals = torch.exp(logprobs.sub_(peaks), out=probabilities).sum(dim=1, keepdim=True)
         return logprobs.sub_(totals.log()), probabilities.div_(totals), peaks + totals.log()
@@ -121,7 +119,7 @@ class _ChunkedScores(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(states, entropies, normalisers)
         ctx.head, ctx.targets = head, targets
-        head._holds = targets
+        head._holds = ctx.ticket = object()
         return scores, entropies[targets.distributions]
 
     @staticmethod
@@ -134,7 +132,7 @@ class _ChunkedScores(torch.autograd.Function):
         by_states = torch.empty_like(states)
         for chunk in reversed(head._chunks(states)):
             temperatures = targets.temperatures[chunk]
-            if head._holds is targets:
+            if head._holds is ctx.ticket:
                 head._holds = None
                 logprobs, gradient = head._workspace[:, : len(temperatures)]
                 torch.exp(logprobs, out=gradient)

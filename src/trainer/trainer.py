@@ -6,8 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -24,6 +23,7 @@ from rlcore.records import Sample
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from trainer.config import TrainerConfig
+from trainer.determinism import inexact_reason, repeatable
 from trainer.errors import StepCancelled
 from trainer.gradient import GradientReport, PolicyGradient
 from trainer.optimizer import Optimizer
@@ -73,13 +73,12 @@ class Trainer:
         self._gradient = PolicyGradient(config.loss, policy, reference, packer)
         self._optimizer = Optimizer(config.optim, self.model)
         self._skips = dict.fromkeys(_SKIP_REASONS, 0)
+        self._noted_long_trace = False
 
     @property
     def inexact_reason(self) -> str | None:
         """Why a resumed run would not match its twin bit for bit on this device, if it would not."""
-        if self.model.device.type == "cpu":
-            return None
-        return "CUDA's backward kernels add in no fixed order"
+        return inexact_reason(self.model.device)
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self._config, step, self._max_steps)
@@ -87,8 +86,9 @@ class Trainer:
     def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
         """Train on `samples`. Raises `StepCancelled`, with nothing changed, once `cancelled` is set."""
         started = time.perf_counter()
+        self._note_long_traces(samples)
         self._optimizer.zero_gradients()
-        with self._seeded(step), torch.enable_grad():
+        with repeatable(self.model.device, derive_seed(self._seed, "trainer", step)), torch.enable_grad():
             report = self._gradient.accumulate(samples, cancelled)
         norm = self._optimizer.gradient_norm() if report.trained_tokens else 0.0
         if cancelled.is_set():
@@ -149,16 +149,16 @@ class Trainer:
         load_weights(self.model, slot.root / "model")
         self._skips = {reason: skips.get(reason, 0) for reason in _SKIP_REASONS}
 
-    @contextmanager
-    def _seeded(self, step: int) -> Iterator[None]:
-        """Whatever a model draws at random follows from the step alone, so no generator needs saving."""
-        seed, device = derive_seed(self._seed, "trainer", step), self.model.device
-        gpus = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(seed)
-            for index in gpus:
-                torch.cuda.default_generators[index].manual_seed(seed)
-            yield
+    def _note_long_traces(self, samples: Sequence[Sample]) -> None:
+        longest = max((len(t.token_ids) - 1 for sample in samples for t in sample.rollout.traces), default=0)
+        if longest > self._config.micro_batch_tokens and not self._noted_long_trace:
+            self._noted_long_trace = True
+            logger.info(
+                "A rollout of %d tokens is trained alone, sharing no prefix. If memory allows, raise "
+                "--trainer.micro-batch-tokens from %d.",
+                longest + 1,
+                self._config.micro_batch_tokens,
+            )
 
 
 def _skip_reason(report: GradientReport, gradient_norm: float) -> str | None:

@@ -1,0 +1,45 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.support.samples import make_sample, make_trace
+from trainer.packing import Packer, pieces_of
+
+PACKER = Packer(
+    max_tokens=2048,
+    max_pieces=None,
+    largest_tree=4096,
+    alone_from=None,
+    pass_overhead=48,
+    attention_parity=3000,
+)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_trace_is_packed_once_and_within_the_limits(seed):
+    generator = random.Random(seed)
+
+    def tokens():
+        return generator.choices(range(2), k=generator.randint(1, 12))
+
+    pieces = pieces_of([make_sample(make_trace(tokens(), tokens())) for _ in range(25)])
+    packer = replace(
+        PACKER,
+        max_tokens=generator.randint(5, 80),
+        max_pieces=generator.choice([None, 1, 4]),
+        largest_tree=generator.choice([0, 10, 999]),
+    )
+    batches = list(packer.pack(pieces))
+    assert sorted(piece.rollout for batch in batches for piece in batch.pieces) == list(range(25))
+    for batch in batches:
+        assert len(batch.pieces) <= (packer.max_pieces or 25)
+        assert batch.layout.input_ids.numel() <= packer.max_tokens or len(batch.pieces) == 1
+        for piece, path in zip(batch.pieces, batch.layout.paths, strict=True):
+            assert tuple(batch.layout.input_ids.flatten()[list(path)].tolist()) == piece.inputs
+
+
+def test_cuts_fall_between_long_prompts_so_that_each_is_computed_once():
+    samples = [make_sample(make_trace([p] * 512, [c] * 16)) for c in range(8) for p in range(4)]
+    sizes = [batch.layout.input_ids.numel() for batch in PACKER.pack(pieces_of(samples))]
+    assert sizes == [512 + 8 * 15] * 4
