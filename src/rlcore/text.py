@@ -35,10 +35,10 @@ _CHUNK = 1 << 20
 _NOT_WESTERN = re.compile(
     r"[^\x00-\x7f\xa0]{4}"
     r"|[a-z][À-ÖØ-ÞŠŒŽŸ]"
-    r"|[^\W\d][¡-¬¯-³µ¶¸-¿†‡‰˜][a-z]"
+    r"|[^\W\d][¡-¬¯-³µ¶\xb8-¿†‡‰\u02dc][a-z]"
     r"|[\ufffd\u0192\u201a\u02c6¤¦¨¯\xb8]"
     r"|(?<![^\W\d])[À-ÖØ-öø-ÿ]{3,}(?![^\W\d])"
-    r"|[¡-¨®-±´-¹»-¿][¡-©¯-±´-¹¼-¿]"
+    r"|[¡-¨®-±\xb4-¹»-¿][¡-©¯-±\xb4-¹¼-¿]"
 )
 
 
@@ -94,7 +94,7 @@ def _detect(file: IO[bytes], path: Path) -> str:
         )
     _require_western(file, path, line)
     logger.warning(
-        "%s is not UTF-8 (see line %d), so it is read as Windows-1252. If letters look wrong, save it as UTF-8.",
+        "%s is not UTF-8 (line %d), so it is read as Windows-1252. If letters look wrong, save it as UTF-8.",
         path,
         line,
     )
@@ -124,14 +124,14 @@ def _first_undecodable_line(file: IO[bytes], encoding: str) -> int | None:
 
 
 def _require_western(file: IO[bytes], path: Path, first_bad_line: int) -> None:
-    """Refuse any other code page: a few words do not tell them apart, and a wrong guess would be trained on."""
+    """Refuse other code pages: a few words do not tell them apart, and a wrong guess gets trained on."""
     file.seek(0)
     for number, raw in enumerate(iter(lambda: file.readline(_CHUNK), b""), 1):
         if raw.isascii():
             continue
         if _NOT_WESTERN.search(raw.decode("cp1252", "replace")) and not _is_utf8(raw):
             raise UserError(
-                f"{path}, line {number}: the encoding is not UTF-8, UTF-16 or Western Windows text, and others "
+                f"{path}, line {number}: the encoding is not UTF-8, UTF-16 or Windows-1252, and others "
                 'cannot be told apart safely. Save the file as UTF-8 (in Excel, "CSV UTF-8").'
             )
         if _is_utf8(raw):

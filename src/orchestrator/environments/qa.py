@@ -27,7 +27,7 @@ class _TableProblem(Problem):
 class QAEnvironment(Environment):
     def __init__(self, args: QAArgs) -> None:
         self._args = args
-        self._columns = Columns(args.prompt_column, args.answer_column, args.task_column, args.info_column)
+        self._columns = columns_of(args)
         self._rubric = Rubric(args.reward, workers=args.reward_workers, timeout=args.reward_timeout)
 
     def dataset(self) -> Dataset:
@@ -73,6 +73,10 @@ class QAEnvironment(Environment):
         check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
         self._rubric.check_arguments(user_columns(dict.fromkeys(dataset.column_names)))
         return dataset
+
+
+def columns_of(args: QAArgs) -> Columns:
+    return Columns(args.prompt_column, args.answer_column, args.task_column, args.info_column)
 
 
 def _attempt(episode: Episode) -> Attempt:

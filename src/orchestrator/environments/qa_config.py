@@ -27,12 +27,14 @@ class QAArgs(Config):
     reward: list[RewardConfig] = Field(
         default_factory=lambda: list[RewardConfig]([PlainReward()]),
         min_length=1,
-        description="exact, number, math, similarity, regex:PATTERN, my_file.py:fn, a table, or a list of these.",
+        description="exact, number, math, similarity, regex:PATTERN, my_file.py:fn, a table, or a list.",
     )
     reward_timeout: float = Field(
         60.0, gt=0, description="Seconds after which one call of a grader is stopped."
     )
-    reward_workers: int = Field(4, gt=0, description="The most processes that one grader runs in at a time.")
+    reward_workers: int = Field(
+        4, gt=0, description="The most calls of one plain grader at a time, each in a process."
+    )
 
     @field_validator("reward", mode="before")
     @classmethod

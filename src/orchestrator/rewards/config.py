@@ -42,7 +42,9 @@ class JudgeReward(BaseReward):
     type: Literal["judge"] = Field("judge", description="Ask a language model for a score.")
     base_url: str = Field(pattern="^https?://", description="The judge's OpenAI-compatible endpoint.")
     model: str = Field(min_length=1, description="The judge's model name at that endpoint.")
-    api_key_var: str | None = Field(None, description="The environment variable that holds its API key.")
+    api_key_var: str | None = Field(
+        None, pattern=r"^[A-Za-z_]\w*$", description="The environment variable that holds its API key."
+    )
     criteria: str = Field(
         "The response is correct. If there is a reference answer, its final answer agrees with that.",
         description="What a response must do to get full marks.",

@@ -59,7 +59,7 @@ class _WorkerGrader:
         if not self.batched:
             return [self._read(result)]
         if not isinstance(result, list) or len(result) != len(attempts):
-            message = f"The reward {self.name} must return a list of {len(attempts)} scores, not {repr(result)[:80]}."
+            message = f"The reward {self.name} must return a list of {len(attempts)}, not {result!r:.80}."
             return [GraderError(message)] * len(attempts)
         return [{} if each is None else self._read(each) for each in result]
 

@@ -30,7 +30,7 @@ def decode_json_exactly() -> None:
 
 
 def write_rows(read_rows: Callable[[], Iterator[Row]], target: Path, source: str) -> None:
-    """A column of one plain type keeps it, and any other is JSON. Rows are read twice if a late one differs."""
+    """A column of one plain type keeps it; any other is JSON. A late surprise costs a second reading."""
     kinds: dict[str, str] = {}
     while True:
         batches = _batches(read_rows(), kinds, source)

@@ -12,7 +12,6 @@ import xxhash
 
 from rlcore.errors import UserError
 
-
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
@@ -35,12 +34,12 @@ def cached_table(paths: Sequence[Path], write: Callable[[Path], None]) -> datase
             return _open(draft.replace(entry) if keep else draft, key)
     except OSError as error:
         raise UserError(
-            f"Cannot write a working copy of {paths[0]}: {error}. Set HF_DATASETS_CACHE to a folder with room."
+            f"Cannot cache {paths[0]}: {error}. Set HF_DATASETS_CACHE to a folder with room."
         ) from error
 
 
 def detached(table: pa.Table, fingerprint: str, info: datasets.DatasetInfo | None = None) -> datasets.Dataset:
-    """A dataset over a memory map that does not know its file, so that `map` and `filter` write nothing there."""
+    """A memory-mapped dataset that does not know its file, so `map` and `filter` write nothing there."""
     return datasets.Dataset(datasets.table.InMemoryTable(table), info=info, fingerprint=fingerprint)
 
 

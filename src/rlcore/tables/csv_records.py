@@ -47,7 +47,7 @@ def _split_quoted(
             elif "\n" in cell:
                 raise file.error(
                     number,
-                    'a quote opens a cell, and what closes it is not at the end of one. Write "" for a quote inside a cell.',
+                    'a quote opens a cell, and the next quote does not end it. Write "" inside a cell.',
                 )
             else:
                 cell = None  # Such as `"Hi" he said`, from a program that never quotes.

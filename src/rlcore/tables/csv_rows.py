@@ -66,7 +66,7 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
     layouts = []
     for separator in separators:
         records: list[Record] = []
-        # Under the wrong separator, quotes fall in the wrong places. Real mistakes come up when rows are read.
+        # Under the wrong separator, quotes fall in the wrong places. Real mistakes come up later.
         with suppress(UserError):
             for record in islice(read_records(file, separator), bool(declared), _SAMPLE_RECORDS):
                 records.append(record)
@@ -78,7 +78,7 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
 
 def _plausibility(layout: _Layout) -> tuple[bool, bool, bool, float]:
     several_columns = layout.header.filled > 1
-    # A lone "Problem" may be a title, unless a second name would make no better header.
+    # A lone "Problem" is a title if another row names the prompt and more.
     return (
         layout.names_prompt,
         several_columns and layout.names_prompt,

@@ -68,7 +68,7 @@ def _choose_split(splits: Collection[str], wanted: str | None, source: str) -> s
 def _open_files(paths: Sequence[Path], source: str) -> datasets.Dataset:
     if _format(paths[0]) not in _FORMATS:
         raise UserError(
-            f"{source} is not a kind of file that can be read. Save it as .csv, .tsv, .jsonl, .json or .parquet."
+            f"{source} is of an unknown format. Save it as .csv, .tsv, .jsonl, .json or .parquet."
         )
     if _format(paths[0]) == ".parquet":
         return cached_table(paths, partial(write_parquet, paths))
@@ -102,7 +102,7 @@ def _open_saved(folder: Path) -> datasets.Dataset:
 
 
 def _files_of_split(folder: Path, split: str | None) -> list[Path]:
-    """The shards of one split, in a folder laid out as on the hub: `train.jsonl`, `data/test-0000.parquet`."""
+    """The shards of one split, laid out as on the hub: `train.jsonl`, `data/test-0000.parquet`."""
     splits: dict[str, list[Path]] = {}
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
         inside = path.relative_to(folder)
