@@ -129,8 +129,8 @@ class Sampler:
             return
         self._reported.add((failure.kind, type(error)))
         text = (
-            f"A rollout of problem {problem_id} has no reward ({failure.kind}): {failure.message} "
-            "More of this kind are only counted."
+            f"A rollout of problem {problem_id} has no reward. More of this kind are only counted.\n"
+            f"{failure.kind}: {failure.message}"
         )
         if not isinstance(error, _EXPLAINED):
             text += "\n" + "".join(traceback.format_exception(error)).rstrip()

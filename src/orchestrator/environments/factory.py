@@ -29,7 +29,7 @@ def build_environment(config: EnvironmentConfig) -> Environment:
     if isinstance(config, ReverseTextConfig):
         from orchestrator.environments.reverse_text import ReverseText
 
-        return ReverseText(config.args)
+        return ReverseText(config.args, environment_name(config))
     if isinstance(config, QAConfig):
         from orchestrator.environments.qa import QAEnvironment
 

@@ -12,6 +12,7 @@ from datasets import Dataset
 from orchestrator.environments.base import Environment, Episode
 from orchestrator.environments.columns import check_problems, read_problem
 from orchestrator.environments.config import ReverseTextArgs
+from orchestrator.environments.mixing import own_rows
 from rlcore.errors import UserError
 from rlcore.records import Message, Problem
 from rlcore.seeds import derive_seed
@@ -35,10 +36,11 @@ _INSTRUCTIONS = {
 
 
 class ReverseText(Environment):
-    def __init__(self, args: ReverseTextArgs) -> None:
+    def __init__(self, args: ReverseTextArgs, name: str) -> None:
         if args.dataset_split is not None and args.dataset_name is None:
             raise UserError("reverse-text has a dataset_split but no dataset_name.")
         self._args = args
+        self._name = name
 
     def dataset(self) -> Dataset:
         return self._training
@@ -48,12 +50,9 @@ class ReverseText(Environment):
         seen = set()
         for row in self._training if self._args.dataset_name is not None else ():
             words = str(read_problem("", row).prompt).split()
-            if 2 <= len(words) <= 4 and all(word in NOUNS for word in words):
-                seen.add(" ".join(words))
-            elif row.get("environment") is None:  # Else it may be another environment's row.
+            if not 2 <= len(words) <= 4 or not all(word in NOUNS for word in words):
                 return None
-        if self._args.dataset_name is not None and not seen:
-            return None
+            seen.add(" ".join(words))
         unseen = [text for text in islice(_generated_texts(), HELD_OUT_PROBLEMS) if text not in seen]
         return Dataset.from_dict({"prompt": unseen}) if unseen else None
 
@@ -78,7 +77,7 @@ class ReverseText(Environment):
     @cached_property
     def _training(self) -> Dataset:
         if self._args.dataset_name is not None:
-            dataset = read_table(self._args.dataset_name, self._args.dataset_split)
+            dataset = own_rows(read_table(self._args.dataset_name, self._args.dataset_split), self._name)
             check_problems(dataset, self._args.dataset_name)
             return dataset
         # No `answer` column: it would be wrong in a later stage that reverses another unit.

@@ -1,0 +1,167 @@
+import random
+import re
+
+import pyarrow as pa
+import pytest
+from datasets import Dataset
+
+from rlcore.errors import UserError
+from tests.support.tasks import problems_of, qa_table, task_of
+
+ENVIRONMENT = """
+import rl
+
+class Mine(rl.Environment):
+    def __init__(self, rows, marker):
+        self.rows, self.marker = rows, marker
+
+    def dataset(self):
+        return self.rows
+
+    def score(self, episode):
+        return 0.0
+
+    async def close(self):
+        if self.marker:
+            open(self.marker, "w").close()
+
+def load_environment(rows, size: int = 1, marker: str = ""):
+    return Mine(rows * size, marker)
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    def table(source=ENVIRONMENT, **args):
+        (tmp_path / "my_env.py").write_text(source)
+        return {"id": str(tmp_path / "my_env.py"), "args": args}
+
+    return table
+
+
+def numbered(count):
+    return [{"prompt": f"q{index}", "answer": str(index)} for index in range(count)]
+
+
+def ids(problem_set):
+    return {problem.id for problem in problems_of(problem_set)}
+
+
+def test_an_environments_rows_keep_their_values(own, tmp_path):
+    rows = [
+        {"prompt": "a", "answer": "007", "info": {"x": 1}},
+        {"prompt": [{"role": "user", "content": "b"}], "answer": 7, "info": {"y": [0.3, None]}},
+        {"prompt": "7", "answer": 2**70, "info": {"x": 1.0}},
+    ]
+    task = task_of(own(rows=rows, marker=str(tmp_path / "closed")))
+    read = [
+        {"prompt": each.prompt, "answer": each.answer, "info": each.info} for each in problems_of(task.train)
+    ]
+    assert repr(read) == repr(rows)
+    task.close()
+    assert (tmp_path / "closed").exists()
+
+
+def test_an_environment_loads_from_a_module_or_an_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "packaged_env.py").write_text(ENVIRONMENT)
+    (info := tmp_path / "packaged-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: packaged\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[rl.environments]\nmy-task = packaged_env:load_environment\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("packaged_env", "my-task"):
+        assert len(task_of({"id": name, "args": {"rows": numbered(2), "size": "3"}}).train) == 6
+
+
+@pytest.mark.parametrize(
+    ("edit", "args", "message"),
+    [
+        (
+            ("", ""),
+            {"rows": [], "sise": 2},
+            "no argument 'sise'. Did you mean size? It takes: rows, size, marker",
+        ),
+        (("", ""), {}, "needs the argument 'rows'"),
+        (("", ""), {"rows": [], "size": "big"}, "the argument size cannot be 'big'"),
+        (("", ""), {"rows": []}, "has no rows"),
+        (("", ""), {"rows": ["text"]}, "row 1: 'text' is not a dict"),
+        (("", ""), {"rows": [{"prompt": "a"}, {"prompt": ""}]}, "row 2: the prompt is empty"),
+        (("Mine(rows * size, marker)", "rows"), {"rows": []}, "gave a list, not an rl.Environment"),
+        (("rows * size", "1 / 0"), {"rows": []}, "ZeroDivisionError"),
+        (("def score", "def reward"), {"rows": []}, "has no score method"),
+        (("def dataset", "def data"), {"rows": []}, "has no dataset method"),
+        (("return self.rows", "self.rows"), {"rows": []}, "returned None"),
+        (("load_environment", "load_env"), {}, "defines no 'load_environment'"),
+    ],
+)
+def test_a_mistake_in_an_environment_gets_a_message(own, edit, args, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        task_of(own(ENVIRONMENT.replace(*edit), **args))
+
+
+def test_a_misspelt_built_in_gets_a_suggestion():
+    with pytest.raises(UserError, match="Did you mean reverse-text"):
+        task_of({"id": "reverse_text"})
+
+
+def test_holdout_follows_the_problem_whatever_else_the_file_holds(tmp_path):
+    rows = numbered(1000)
+    whole = task_of(qa_table(tmp_path / "a.jsonl", rows), holdout=0.1)
+    assert 70 < len(whole.held_out) < 130
+    assert len(ids(whole.train) | ids(whole.held_out)) == len(whole.train) + len(whole.held_out) == 1000
+    some = task_of(qa_table(tmp_path / "b.jsonl", random.Random(0).sample(rows, 500)), holdout=0.1)
+    assert ids(some.held_out) < ids(whole.held_out) and ids(some.train) < ids(whole.train)
+    mixed = task_of(qa_table(tmp_path / "a.jsonl", rows), {}, holdout=0.1)
+    assert {id for id in ids(mixed.held_out) if id.startswith("qa/")} == {
+        f"qa/{id}" for id in ids(whole.held_out)
+    }
+
+
+def test_copies_of_a_problem_stay_on_one_side(own):
+    task = task_of(own(rows=numbered(50), size=3), holdout=0.3)
+    train, held_out = ({each.prompt for each in problems_of(side)} for side in (task.train, task.held_out))
+    assert held_out and not train & held_out
+
+
+def test_a_later_stage_finds_the_same_held_out_problems_in_the_first_file(tmp_path, caplog):
+    first = task_of(qa_table(tmp_path / "all.jsonl", numbered(200)), holdout=0.1)
+    first.train.dataset.select(range(50)).save_to_disk(tmp_path / "kept")
+    args = {"dataset_name": str(tmp_path / "kept")}
+    assert task_of({"id": "qa", "args": args}, holdout=0.1).held_out is None
+    assert "eval_dataset_name" in caplog.text
+    second = task_of(
+        {"id": "qa", "args": args | {"eval_dataset_name": str(tmp_path / "all.jsonl")}}, holdout=0.1
+    )
+    assert ids(second.held_out) == ids(first.held_out)
+
+
+def test_splitting_and_mixing_leave_a_big_dataset_on_disk_and_untouched(tmp_path):
+    Dataset.from_dict({"prompt": [f"{index} {'x' * 4000}" for index in range(4000)]}).save_to_disk(
+        tmp_path / "big"
+    )
+    files = sorted((tmp_path / "big").iterdir())
+    before = pa.total_allocated_bytes()
+    task = task_of({"args": {"dataset_name": str(tmp_path / "big")}}, {"name": "small"}, holdout=0.05)
+    assert pa.total_allocated_bytes() - before < 16e6 / 4
+    assert len(task.train) + len(task.held_out) == 4000 + 1024
+    assert sorted((tmp_path / "big").iterdir()) == files
+
+
+def test_several_environments_each_read_their_own_rows_unchanged(own, tmp_path):
+    tables = [
+        qa_table(
+            tmp_path / "a.jsonl", [{"id": 1, "question": "a", "answer": "007", "environment": "x"}], weight=3
+        ),
+        own(rows=[{"id": 1, "prompt": [{"role": "user", "content": "b"}], "answer": 7, "level": 2}]),
+    ]
+    task = task_of(*tables)
+    assert task.train.shares == {"qa": 3, "my_env": 1}
+    for problem, table, name in zip(problems_of(task.train), tables, ("qa", "my_env"), strict=True):
+        (alone,) = problems_of(task_of(table).train)
+        assert (problem.id, problem.environment) == (f"{name}/1", name)
+        assert (problem.prompt, problem.answer, problem.info) == (alone.prompt, alone.answer, alone.info)
+        assert type(task.environment(problem)) is type(task_of(table).environment(alone))
+
+
+def test_two_environments_need_two_names():
+    with pytest.raises(UserError, match="Two environments are called reverse-text"):
+        task_of({}, {})

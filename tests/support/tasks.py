@@ -1,0 +1,25 @@
+"""Tasks built from config tables, as a run builds them."""
+
+import json
+
+from pydantic import TypeAdapter
+
+from buffers.ids import problem_ids
+from orchestrator.environments.config import EnvironmentConfig
+from orchestrator.environments.loading import load_task
+
+
+def task_of(*tables, holdout=None):
+    return load_task(
+        [TypeAdapter(EnvironmentConfig).validate_python(table) for table in tables], holdout=holdout
+    )
+
+
+def problems_of(problem_set):
+    ids = problem_ids(problem_set.dataset).to_pylist()
+    return [problem_set.read(id, row) for id, row in zip(ids, problem_set.dataset, strict=True)]
+
+
+def qa_table(path, rows, **keys):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"id": "qa", "args": {"dataset_name": str(path)}, **keys}
