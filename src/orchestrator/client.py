@@ -39,6 +39,13 @@ class Weights:
     label: str
 
 
+@dataclass(frozen=True)
+class ServerInfo:
+    max_model_len: int | None
+    is_deterministic: bool
+    """Whether a request's answer is the same bits whatever else the server is doing."""
+
+
 class _WrongWeights(Exception):
     pass
 
@@ -75,14 +82,12 @@ class InferenceClient:
     async def close(self) -> None:
         await self._openai.close()
 
-    async def health(self) -> dict[str, Any]:
-        """Wait for the server to come up, and return what it says of itself."""
-        return await self._get(f"{self._root}/health")
-
-    async def max_model_len(self) -> int | None:
-        models = (await self._get("/models")).get("data") or [{}]
-        length = models[0].get("max_model_len")
-        return length if isinstance(length, int) else None
+    async def connect(self) -> ServerInfo:
+        """Wait for the server to come up, and address whichever model it serves from now on."""
+        card = ((await self._get("/models")).get("data") or [{}])[0]
+        self._model = card.get("id", self._model)
+        health = await self._get(f"{self._root}/health")
+        return ServerInfo(card.get("max_model_len"), bool(health.get("deterministic")))
 
     async def load_weights(self, weights: Weights) -> None:
         """Have the server take these weights. From now on, no other weights may answer a request."""
@@ -116,7 +121,9 @@ class InferenceClient:
                     return _read_completion(await self._request("/completions", body))
                 except _WrongWeights:
                     await self._reload_weights(seen=reloads)
-        raise RunError(f"The server at {self._base_url} keeps losing this run's weights. Is another run using it?")
+        raise RunError(
+            f"The server at {self._base_url} keeps losing this run's weights. Is another run using it?"
+        )
 
     async def _reload_weights(self, seen: int) -> None:
         async with self._reloading:

@@ -23,7 +23,9 @@ class SamplingConfig(Config):
     @classmethod
     def _refuse_cut_off(cls, top_p: float) -> float:
         if top_p != 1:
-            raise ValueError("it would bias the gradient, so only 1 is allowed; lower the temperature instead")
+            raise ValueError(
+                "it would bias the gradient, so only 1 is allowed; lower the temperature instead"
+            )
         return top_p
 
 

@@ -1,1 +1,50 @@
-"""Reinforcement learning for language models."""
+"""Reinforcement learning for language models. The names exported here are the whole public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rl import _packages
+
+_packages.pin()
+
+# Imported on first use, so that `rl --help` loads none of it.
+_EXPORTS = {
+    "Buffer": "buffers.base",
+    "Callback": "orchestrator.callbacks",
+    "Environment": "orchestrator.environments.base",
+    "Episode": "orchestrator.environments.base",
+    "Group": "rlcore.records",
+    "Problem": "rlcore.records",
+    "Rollout": "rlcore.records",
+    "RolloutRequest": "orchestrator.standalone",
+    "RunControl": "orchestrator.callbacks",
+    "Score": "orchestrator.environments.base",
+    "load_environment": "orchestrator.standalone",
+    "run_rollouts": "orchestrator.standalone",
+}
+
+if TYPE_CHECKING:
+    from buffers.base import Buffer as Buffer
+    from orchestrator.callbacks import Callback as Callback
+    from orchestrator.callbacks import RunControl as RunControl
+    from orchestrator.environments.base import Environment as Environment
+    from orchestrator.environments.base import Episode as Episode
+    from orchestrator.environments.base import Score as Score
+    from orchestrator.standalone import RolloutRequest as RolloutRequest
+    from orchestrator.standalone import load_environment as load_environment
+    from orchestrator.standalone import run_rollouts as run_rollouts
+    from rlcore.records import Group as Group
+    from rlcore.records import Problem as Problem
+    from rlcore.records import Rollout as Rollout
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'rl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -21,7 +21,9 @@ class SaveFailed(RunError):
 
 
 class CheckpointManager:
-    def __init__(self, store: CheckpointStore, parts: Mapping[str, Stateful], config: CheckpointConfig) -> None:
+    def __init__(
+        self, store: CheckpointStore, parts: Mapping[str, Stateful], config: CheckpointConfig
+    ) -> None:
         self.store = store
         self._parts = parts
         self._config = config
@@ -53,6 +55,7 @@ class CheckpointManager:
         try:
             await wait_until_done(self._saving, timeout=self._config.timeout, late=late)
         except RunError as error:
+            self._saving = None
             raise SaveFailed(f"{error} Earlier checkpoints are unharmed.") from None
         saving, self._saving = self._saving, None
         return saving.result()

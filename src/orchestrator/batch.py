@@ -1,0 +1,109 @@
+"""A released batch: every rollout that it settles, trained or not, and its metrics."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+
+from orchestrator.advantages import advantage_function
+from orchestrator.config import OrchestratorConfig
+from rlcore.records import Dropped, Group, Rollout, Sample
+
+TRAINED = "trained"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    draw: int
+    rollout: Rollout
+    advantage: float | None
+    status: str
+    """`trained`, or why not."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Fixed at its release, so that it trains as it was sampled whatever a resume changes."""
+
+    step: int
+    entries: tuple[Entry, ...]
+    groups: int
+    dropped: Mapping[str, int]
+    """How many further groups were dropped while this batch was filled, by reason."""
+    metrics: Mapping[str, float]
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [
+            Sample(entry.rollout, entry.advantage or 0.0) for entry in self.entries if entry.status == TRAINED
+        ]
+
+
+def make_batch(
+    step: int,
+    groups: Sequence[Group],
+    dropped: Sequence[Dropped],
+    metrics: Mapping[str, float],
+    config: OrchestratorConfig,
+) -> Batch:
+    entries = [entry for group in groups for entry in _released_entries(group, config)]
+    entries += [
+        Entry(drop.group.draw, rollout, None, rollout.error.kind if rollout.error else drop.reason)
+        for drop in dropped
+        for rollout in drop.group.rollouts
+    ]
+    statuses = Counter(entry.status for entry in entries)
+    return Batch(
+        step=step,
+        entries=tuple(sorted(entries, key=lambda entry: entry.draw)),
+        groups=len(groups),
+        dropped=dict(Counter(drop.reason for drop in dropped)),
+        metrics={
+            **_reward_metrics(groups),
+            **_completion_metrics(step, groups),
+            **{f"rollouts/{status}": count for status, count in sorted(statuses.items())},
+            **metrics,
+        },
+    )
+
+
+def _released_entries(group: Group, config: OrchestratorConfig) -> list[Entry]:
+    advantage_of = advantage_function(config.advantage_type, group.rollouts)
+    entries = []
+    for rollout in group.rollouts:
+        if rollout.reward is None:
+            entries.append(
+                Entry(group.draw, rollout, None, rollout.error.kind if rollout.error else "no_reward")
+            )
+        else:
+            masked = config.mask_truncated_completions and rollout.finish_reason == "length"
+            entries.append(
+                Entry(group.draw, rollout, advantage_of(rollout.reward), "truncated" if masked else TRAINED)
+            )
+    return entries
+
+
+def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        values["reward/group_std"].append(pstdev(group.rewards))
+        values["reward/no_spread_share"].append(len(set(group.rewards)) < 2)
+        for rollout in group.rollouts:
+            if rollout.reward is None:
+                continue
+            values["reward/mean"].append(rollout.reward)
+            prefix = f"env/{rollout.environment}/" if rollout.environment else ""
+            if prefix:
+                values[f"{prefix}reward/mean"].append(rollout.reward)
+            for name, score in rollout.scores.items():
+                values[f"{prefix}score/{name}"].append(score)
+    return {name: fmean(values[name]) for name in sorted(values)}
+
+
+def _completion_metrics(step: int, groups: Sequence[Group]) -> dict[str, float]:
+    scored = [rollout for group in groups for rollout in group.rollouts if rollout.reward is not None]
+    return {
+        "completion/mean_tokens": fmean(rollout.sampled_tokens for rollout in scored),
+        "completion/truncated_share": fmean(rollout.finish_reason == "length" for rollout in scored),
+        "policy_lag/max": max(step - 1 - rollout.origin.policy_version for rollout in scored),
+    }

@@ -1,0 +1,160 @@
+"""Hooks into the loop, for the user's own code and for early stopping."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import CallbackConfig, EarlyStoppingConfig
+from rlcore.errors import RunError, UserError, suggest
+from rlcore.plugins import describe_error, load_plugin
+from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+
+logger = logging.getLogger(__name__)
+
+
+class RunControl:
+    """What a callback sees of the run, and can ask of it."""
+
+    def __init__(self, *, max_steps: int, output_dir: Path) -> None:
+        self.step = 0
+        self.max_steps = max_steps
+        self.output_dir = output_dir
+        self.save_requested = False
+        self.stop_reason: str | None = None
+
+    def request_save(self) -> None:
+        """Save at the next step boundary, with or without `--ckpt`."""
+        self.save_requested = True
+
+    def request_stop(self, reason: str = "a callback asked for it") -> None:
+        """End the run at the next step boundary, as if this were its last step."""
+        self.stop_reason = reason
+
+
+class Callback:
+    """Override any of these. They run between steps, in the order of the config."""
+
+    def on_run_start(self, run: RunControl) -> None:
+        """At each launch, after the state has been restored."""
+
+    def on_evaluation(self, run: RunControl, metrics: Mapping[str, float]) -> None:
+        """After each evaluation, with its `eval/` metrics."""
+
+    def on_step_end(self, run: RunControl, metrics: Mapping[str, float]) -> None:
+        """After each step and its evaluation, before its checkpoint, with its row of metrics."""
+
+    def on_save(self, run: RunControl, path: Path) -> None:
+        """At the first step boundary after a checkpoint is committed. Timing decides which that is."""
+
+    def on_run_end(self, run: RunControl) -> None:
+        """When the launch ends: finished, stopped or failed."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should keep, as JSON values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+
+class EarlyStopping(Callback):
+    def __init__(self, config: EarlyStoppingConfig) -> None:
+        self._config = config
+        self._best: float | None = None
+        self._misses = 0
+
+    def on_run_start(self, run: RunControl) -> None:
+        self._stop_if_stalled(run)
+
+    def on_step_end(self, run: RunControl, metrics: Mapping[str, float]) -> None:
+        name = self._config.metric
+        if name not in metrics:
+            is_expected = not name.startswith("eval/") or "eval/reward/mean" in metrics
+            if is_expected and self._best is None:
+                raise UserError(f"Early stopping watches {name}, which is no metric.{suggest(name, metrics)}")
+            return
+        sign = 1 if self._config.mode == "max" else -1
+        if self._best is None or sign * (metrics[name] - self._best) > self._config.min_delta:
+            self._best, self._misses = metrics[name], 0
+        else:
+            self._misses += 1
+        self._stop_if_stalled(run)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "watches": [self._config.metric, self._config.mode],
+            "best": self._best,
+            "misses": self._misses,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["watches"] == [self._config.metric, self._config.mode]:
+            self._best, self._misses = state["best"], state["misses"]
+
+    def _stop_if_stalled(self, run: RunControl) -> None:
+        if self._misses >= self._config.patience:
+            run.request_stop(
+                f"{self._config.metric} did not improve on {self._best:.4g} in its last {self._misses} values "
+                "(early-stopping's patience)"
+            )
+
+
+class Callbacks:
+    """A run's callbacks, as one stateful part."""
+
+    def __init__(self, configs: Sequence[CallbackConfig]) -> None:
+        # Keyed by class, not by file or position, so that state survives a move and a longer list.
+        seen: Counter[str] = Counter()
+        self._callbacks: dict[str, Callback] = {}
+        for callback in map(_build, configs):
+            name = type(callback).__name__
+            seen[name] += 1
+            self._callbacks[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+        # State that cannot be saved should fail now, not at the first checkpoint.
+        try:
+            self.snapshot()
+        except RunError as error:
+            raise UserError(str(error)) from None
+
+    def call(self, hook: str, *arguments: object) -> None:
+        for name in self._callbacks:
+            self._call(name, hook, *arguments)
+
+    def snapshot(self) -> Snapshot:
+        states = {name: self._call(name, "state_dict") for name in self._callbacks}
+        for name, state in states.items():
+            try:
+                json.dumps(state)
+            except (TypeError, ValueError) as error:
+                raise RunError(f"The state of the callback {name} is not JSON: {error}.") from None
+        return json_snapshot(json.dumps(states))
+
+    def restore(self, slot: Slot) -> None:
+        states = json.loads(read_json_snapshot(slot))
+        for name in self._callbacks:
+            if name in states:
+                self._call(name, "load_state_dict", states[name])
+
+    def _call(self, name: str, hook: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._callbacks[name], hook)(*arguments)
+        except UserError:
+            raise
+        except Exception as error:
+            logger.debug("The callback's traceback:", exc_info=True)
+            raise RunError(f"The callback {name} failed in {hook}: {describe_error(error)}") from error
+
+
+def _build(config: CallbackConfig) -> Callback:
+    if isinstance(config, EarlyStoppingConfig):
+        return EarlyStopping(config)
+    found = load_plugin(config.type, group="rl.callbacks")
+    if not (isinstance(found, type) and issubclass(found, Callback)):
+        raise UserError(f"{config.type} must be a subclass of rl.Callback.")
+    try:
+        return found(**(config.model_extra or {}))
+    except Exception as error:
+        raise UserError(f"Cannot make the callback {config.type}: {describe_error(error)}") from error

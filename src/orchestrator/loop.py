@@ -1,0 +1,197 @@
+"""The one loop. Step n trains batch n while version n - 1 samples batch n + async_level."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from orchestrator.batch_queue import BatchQueue
+from orchestrator.callbacks import Callbacks, RunControl
+from orchestrator.checkpoint.manager import SaveFailed
+from orchestrator.checkpoint.manifest import Summary
+from orchestrator.evaluation import Evaluator
+from orchestrator.grace import Grace, Interrupted
+from orchestrator.learner import Learner, TrainerBroken
+from orchestrator.progress import Progress
+from orchestrator.run_log import RunLog
+from orchestrator.saver import Saver
+from rlcore.errors import RunError, UserError
+from rlcore.records import Origin
+
+logger = logging.getLogger(__name__)
+
+Metrics = dict[str, float]
+
+
+@dataclass(kw_only=True)
+class Orchestrator:
+    max_steps: int
+    async_level: int
+    eval_interval: int | None
+    origin: Origin
+    progress: Progress
+    queue: BatchQueue
+    learner: Learner
+    evaluator: Evaluator | None
+    callbacks: Callbacks
+    control: RunControl
+    saver: Saver
+    grace: Grace
+    log: RunLog
+    show_step: Callable[[Mapping[str, float]], None]
+    save_model: Callable[[], Awaitable[None]]
+    _may_sample_past_the_end: bool = field(default=True, init=False)
+
+    async def run(self) -> None:
+        """Train to the end. An interrupted or failed run saves its latest trained step before it raises."""
+        self.control.step = self.progress.step
+        self.callbacks.call("on_run_start", self.control)
+        try:
+            await self._train()
+        except (SaveFailed, TrainerBroken):
+            raise
+        except (Interrupted, RunError, UserError, OSError) as error:
+            await self._rescue(error)
+            raise
+        finally:
+            await self.saver.settle()
+            self.callbacks.call("on_run_end", self.control)
+
+    async def _train(self) -> None:
+        # Step 0, or an evaluation that a stop cut short.
+        if self._evaluation_is_due() and not self._is_over():
+            self.log.amend_step(self.progress.step, await self._evaluate())
+        while not self._is_over():
+            if self.grace.has_begun:
+                raise Interrupted
+            await self._step(self.progress.step + 1)
+            if not self._is_over():
+                await self.saver.save_if_due(self._summary())
+        await self._finish()
+
+    async def _step(self, step: int) -> None:
+        started = time.perf_counter()
+        await self._sample_through(step)
+        # Before training starts, since that changes the weights.
+        if self._next_batch <= self._horizon(step):
+            with self._tolerate_past_the_end():
+                await self._publish()
+        training = self.learner.start_step(self.queue.batches[0])
+        sampled = False
+        try:
+            with self._tolerate_past_the_end():
+                await self._sample_through(self._horizon(step))
+            sampled = True
+        finally:
+            # Saving never depends on sampling: a step that was trained counts, whatever else failed.
+            metrics = await self.learner.finish_step(training)
+            if metrics is not None:
+                await self._close_step(metrics, started, evaluate=sampled)
+        if metrics is None:
+            raise Interrupted
+
+    async def _close_step(self, trained: Metrics, started: float, *, evaluate: bool) -> None:
+        batch = self.queue.batches.pop(0)
+        self.progress.advance(batch)
+        self.control.step = batch.step
+        metrics = {"step": batch.step, **batch.metrics, **trained, "time/step": time.perf_counter() - started}
+        try:
+            if evaluate and self._evaluation_is_due():
+                with self._tolerate_at_the_end():
+                    metrics |= await self._evaluate()
+        finally:
+            self.log.write_step(batch, metrics)
+            self.show_step(metrics)
+            self.callbacks.call("on_step_end", self.control, dict(metrics))
+
+    async def _finish(self) -> None:
+        if self.evaluator is not None and self.progress.evaluated_step != self.progress.step:
+            with self._tolerate_at_the_end():
+                self.log.amend_step(self.progress.step, await self._evaluate())
+        # The model first: a last checkpoint then shows that the whole run is done.
+        await self.save_model()
+        if self.saver.is_on or self.control.save_requested:
+            await self.saver.save(self._summary())
+
+    async def _rescue(self, error: Exception) -> None:
+        if self.progress.step == 0 and isinstance(error, UserError):
+            return
+        try:
+            await self.saver.save(self._summary())
+            await self.saver.settle()
+        except RunError as failure:
+            if isinstance(error, Interrupted):
+                raise
+            # The first failure is the one that ends the run.
+            logger.error("%s", failure)
+
+    async def _sample_through(self, last: int) -> None:
+        while self._next_batch <= last:
+            await self._publish()
+            await self.grace.allow(self.queue.sample_batch(self._next_batch, self._origin))
+
+    async def _publish(self) -> None:
+        await self.grace.allow(self.learner.publish(self.progress.step))
+
+    async def _evaluate(self) -> Metrics:
+        assert self.evaluator is not None
+        step, started = self.progress.step, time.perf_counter()
+        await self._publish()
+        evaluation = await self.grace.allow(
+            self.evaluator.evaluate(self._origin, self.log.eval_samples_path(step))
+        )
+        self.progress.evaluated_step, self.progress.eval_reward = step, evaluation.reward
+        logger.info("Evaluation at step %d: %s", step, evaluation.summary())
+        self.callbacks.call("on_evaluation", self.control, dict(evaluation.metrics))
+        return {**evaluation.metrics, "time/eval": time.perf_counter() - started}
+
+    @contextmanager
+    def _tolerate_past_the_end(self) -> Iterator[None]:
+        """Batches past the last step serve only a longer run, so their failure does not fail this one."""
+        try:
+            yield
+        except RunError as error:
+            if self._next_batch <= self.max_steps:
+                raise
+            logger.warning("Sampling ahead for a later resume failed; this run does not need it. %s", error)
+            self._may_sample_past_the_end = False
+
+    @contextmanager
+    def _tolerate_at_the_end(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            if not self._is_over():
+                raise
+            logger.warning("The last evaluation failed. %s", error)
+
+    def _horizon(self, step: int) -> int:
+        """The last batch that must be queued when `step` ends."""
+        if self.saver.is_on and self._may_sample_past_the_end:
+            return step + self.async_level
+        return min(step + self.async_level, self.max_steps)
+
+    def _summary(self) -> Summary:
+        step = self.progress.step
+        needed = step + self.async_level if self.saver.is_on else self._horizon(step)
+        reward = self.progress.eval_reward if self.progress.evaluated_step == step else None
+        return Summary(step=step, exact=step == 0 or self._next_batch > needed, eval_reward=reward)
+
+    def _is_over(self) -> bool:
+        return self.progress.step >= self.max_steps or self.control.stop_reason is not None
+
+    def _evaluation_is_due(self) -> bool:
+        step = self.progress.step
+        return (
+            bool(self.eval_interval and step % self.eval_interval == 0)
+            and self.progress.evaluated_step != step
+        )
+
+    @property
+    def _next_batch(self) -> int:
+        return self.progress.step + len(self.queue.batches) + 1
+
+    @property
+    def _origin(self) -> Origin:
+        return replace(self.origin, policy_version=self.progress.step)

@@ -1,0 +1,53 @@
+"""The loop's dealings with checkpoints: which steps to save, and telling callbacks of each commit."""
+
+import time
+
+from orchestrator.callbacks import Callbacks, RunControl
+from orchestrator.checkpoint.config import CheckpointConfig
+from orchestrator.checkpoint.manager import CheckpointManager
+from orchestrator.checkpoint.manifest import Summary
+from orchestrator.checkpoint.policy import is_due
+
+
+class Saver:
+    def __init__(
+        self,
+        manager: CheckpointManager,
+        config: CheckpointConfig | None,
+        callbacks: Callbacks,
+        control: RunControl,
+    ) -> None:
+        self._manager = manager
+        self._config = config
+        self._callbacks = callbacks
+        self._control = control
+        self._last_save = time.monotonic()
+
+    @property
+    def is_on(self) -> bool:
+        return self._config is not None
+
+    async def save_if_due(self, summary: Summary) -> None:
+        if not self._manager.is_writing:
+            await self.settle()
+        is_scheduled = self._config is not None and is_due(
+            self._config,
+            summary.step,
+            evaluated=summary.eval_reward is not None,
+            seconds_since_save=time.monotonic() - self._last_save,
+        )
+        if is_scheduled or self._control.save_requested:
+            await self.save(summary)
+
+    async def save(self, summary: Summary) -> None:
+        """Start saving this step, unless it has been. The saved one is as good: the run went on from it."""
+        await self.settle()
+        self._control.save_requested = False
+        if summary.step not in self._manager.store.steps():
+            self._manager.save(summary)
+            self._last_save = time.monotonic()
+
+    async def settle(self) -> None:
+        """Wait for the save in progress, if any."""
+        if path := await self._manager.wait():
+            self._callbacks.call("on_save", self._control, path)

@@ -1,0 +1,92 @@
+"""The `rl` command: picks a subcommand, and turns failures into a message and an exit status."""
+
+import importlib
+import importlib.metadata
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import typer
+
+from rl.logs import Logs, capture_logs
+from rl.terminal import command_name, show
+from rlcore.errors import RunError, UserError, suggest
+
+logger = logging.getLogger(__name__)
+
+COMMANDS = {
+    "problems": "Show the problems that a data file holds.",
+    "eval": "Measure a model, a checkpoint or an endpoint on held-out problems.",
+    "buffer": "Inspect and filter a saved buffer: stats, show, filter.",
+    "stage": "Start a new run from an earlier one's weights and filtered buffer.",
+    "ckpt": "Work with checkpoints: list, verify, export.",
+    "serve": "Run the OpenAI-compatible server on its own.",
+}
+# These read the flags of a config table themselves, from the words that typer leaves.
+_TAKE_CONFIG_FLAGS = ("train", "eval", "stage", "serve")
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with capture_logs() as logs:
+        try:
+            return _dispatch(list(sys.argv[1:] if args is None else args), logs)
+        except (UserError, RunError) as error:
+            logger.error("%s", error)
+            return 2 if isinstance(error, UserError) else 1
+        except SystemExit as stop:
+            return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        except KeyboardInterrupt:
+            return 130
+        except OSError as error:
+            logger.debug("The failure's traceback:", exc_info=True)
+            logger.error("%s", error)
+            return 1
+        except Exception:
+            logger.exception("rl failed unexpectedly.")
+            return 1
+        finally:
+            _survive_closed_pipes()
+
+
+def _dispatch(args: list[str], logs: Logs) -> int:
+    if args and args[0] in COMMANDS:
+        return _invoke(args[0], args[1:], logs)
+    if not args or "--help" in args or args == ["-h"]:
+        from rl.commands.train import print_help
+
+        print_help(COMMANDS)
+        return 0 if args else 2
+    if args == ["--version"]:
+        show(f"rl {importlib.metadata.version('rl-orchestrator')}")
+        return 0
+    if args[0].isidentifier():
+        hint = " To train, give just the flags." if args[0] == "train" else suggest(args[0], COMMANDS)
+        raise UserError(f"There is no command {args[0]!r}.{hint or ' See --help.'}")
+    return _invoke("train", args, logs)
+
+
+def _invoke(name: str, args: list[str], logs: Logs) -> int:
+    """Only the chosen command is imported, so that none pays for the others."""
+    module = importlib.import_module(f"rl.commands.{name}")
+    app = getattr(module, "app", None)
+    if app is None:
+        app = typer.Typer(add_completion=False, rich_markup_mode=None)
+        leaves_words = name in _TAKE_CONFIG_FLAGS
+        settings = {"allow_extra_args": leaves_words, "ignore_unknown_options": leaves_words}
+        app.command(context_settings=settings)(getattr(module, name))
+    program = command_name() if name == "train" else f"{command_name()} {name}"
+    typer.main.get_command(app).main(args, prog_name=program, obj=logs)
+    return 0
+
+
+def _survive_closed_pipes() -> None:
+    """Python flushes again at exit, and a failure there would replace our exit status with 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with suppress(OSError, ValueError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

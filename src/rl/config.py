@@ -1,0 +1,61 @@
+"""A whole run's config: the shared settings, and each package's table."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from inference.config import InferenceConfig
+from orchestrator.checkpoint.config import CheckpointConfig
+from orchestrator.config import OrchestratorConfig
+from rlcore.config import Config, ModelConfig
+from trainer.config import TrainerConfig
+
+TABLES = ("trainer", "orchestrator", "inference")
+"""Each can have a file of its own. Every other top-level key is shared, and may stand in any of them."""
+
+
+class LogConfig(Config):
+    level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="How much the terminal shows. logs/rl.log always gets everything."
+    )
+
+    @field_validator("level", mode="before")
+    @classmethod
+    def _any_case(cls, level: object) -> object:
+        return level.lower() if isinstance(level, str) else level
+
+
+class RunConfig(Config):
+    model: ModelConfig = Field(description="The model to start from.")
+    max_steps: int = Field(100, ge=1, description="Train until this step.")
+    async_level: int = Field(1, ge=0, description="How many batches sampling runs ahead of training.")
+    output_dir: Path = Field(Path("outputs"), description="The run's folder.")
+    seed: int = Field(0, ge=0, description="Every random choice of the run follows from this.")
+    algorithm: Literal["grpo"] = Field("grpo", description="How the model learns.")
+    log: LogConfig = Field(default_factory=LogConfig, description="Logging.")
+    ckpt: CheckpointConfig | None = Field(
+        None, description="Checkpoints. This, or any key of it, turns them on."
+    )
+    trainer: TrainerConfig = Field(default_factory=TrainerConfig, description="train.toml")
+    orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig, description="orch.toml")
+    inference: InferenceConfig = Field(default_factory=InferenceConfig, description="The embedded server.")
+
+    @field_validator("output_dir")
+    @classmethod
+    def _expand_home(cls, folder: Path) -> Path:
+        return folder.expanduser()
+
+    @model_validator(mode="after")
+    def _check_across_tables(self) -> Self:
+        orchestrator = self.orchestrator
+        if self.ckpt and self.ckpt.keep_best and orchestrator.eval is None:
+            raise ValueError("ckpt.keep_best ranks by held-out reward, so it needs an [eval] table")
+        if orchestrator.client.base_url and self.inference != InferenceConfig():
+            raise ValueError("[inference] sets up the embedded server, which client.base_url replaces")
+        if (limit := self.inference.max_model_len) and limit < orchestrator.seq_len:
+            raise ValueError(f"seq_len ({orchestrator.seq_len}) is over inference.max_model_len ({limit})")
+        return self
+
+
+SHARED_KEYS = tuple(name for name in RunConfig.model_fields if name not in TABLES)

@@ -1,0 +1,1 @@
+"""A training run: its folder, where it starts from, and the wiring of its parts."""

@@ -1,0 +1,131 @@
+"""What a launch is to do: its config, and the checkpoint that it continues from, if any."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from orchestrator.checkpoint.config import CheckpointConfig
+from orchestrator.checkpoint.store import Checkpoint, CheckpointStore, find_checkpoint, is_checkpoint
+from rl.config import RunConfig
+from rl.run.record import LaunchRecord
+from rl.run.sources import Setting, rewrite
+from rl.settings.layers import Layer, read_layer
+from rl.settings.resolve import Layers, merge_layers, resolve_layers
+from rl.settings.validation import build
+from rlcore.config import Config
+from rlcore.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Whereabouts(Config):
+    """The settings that say where a checkpoint is, which must be known before its config can be read."""
+
+    output_dir: Path = RunConfig.model_fields["output_dir"].default
+    ckpt: CheckpointConfig | None = None
+
+    @classmethod
+    def of(cls, layers: Layers) -> "Whereabouts":
+        table = {key: value for key, value in merge_layers(layers).items() if key in cls.model_fields}
+        return build(cls, table, [*layers.files, *layers.overrides])
+
+    @property
+    def folder(self) -> Path:
+        return self.output_dir.expanduser()
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Checkpoint
+    is_own: bool
+    """Whether the checkpoint is one of this run folder's."""
+
+    @cached_property
+    def record(self) -> LaunchRecord:
+        return LaunchRecord.of(self.checkpoint)
+
+    @cached_property
+    def saved_layer(self) -> Layer:
+        layer = read_layer(self.checkpoint.path / "config.toml")
+        # The folder may have moved since.
+        return Layer(layer.source, {key: value for key, value in layer.table.items() if key != "output_dir"})
+
+    @cached_property
+    def saved_config(self) -> RunConfig:
+        return resolve_layers(Layers([self.saved_layer], [])).config
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    layers: Layers
+    resume: Resume | None
+
+    @property
+    def ckpt(self) -> CheckpointConfig:
+        """Also for a run without `--ckpt`, which still saves when it is stopped."""
+        return self.config.ckpt or CheckpointConfig()
+
+
+def make_plan(layers: Layers, where: Whereabouts, *, trust_code: bool) -> Plan:
+    resume = _find_resume(where)
+    if resume is None:
+        return Plan(resolve_layers(layers).config, layers, None)
+    config = resolve_layers(Layers(layers.files or [resume.saved_layer], layers.overrides)).config
+    if not layers.files and not trust_code:
+        _refuse_unnamed_code(config, layers.overrides, resume)
+    if resume.is_own and config.ckpt and config.ckpt.resume_from and config.ckpt.resume_step == "auto":
+        # These were for the hand-over from the other run, and must not act again at each restart.
+        own = config.ckpt.model_copy(update={"skip_buffer": False, "skip_optimizer": False})
+        config = config.model_copy(update={"ckpt": own})
+    return Plan(rewrite(config, lambda setting: _relocate(setting, resume, where.folder)), layers, resume)
+
+
+def _find_resume(where: Whereabouts) -> Resume | None:
+    ckpt, store = where.ckpt, CheckpointStore(where.folder / "checkpoints")
+    if ckpt is None or not ckpt.resumes:
+        return None
+    if isinstance(ckpt.resume_step, int):
+        return Resume(store.open(ckpt.resume_step), is_own=True)
+    if ckpt.resume_step is not None and (latest := store.latest()):
+        return Resume(latest, is_own=True)
+    if ckpt.resume_step == "latest":
+        raise UserError(
+            f"There is no checkpoint in {store.folder}. Check --output-dir, or use --ckpt.resume-step auto "
+            "to start afresh when there is none."
+        )
+    if ckpt.resume_from is None:
+        logger.info("There is no checkpoint in %s, so this is a fresh start.", store.folder)
+        return None
+    given = ckpt.resume_from.expanduser()
+    path = given if is_checkpoint(given) else find_checkpoint(given)
+    if path is None:
+        raise UserError(f"--ckpt.resume-from: {given} is not a checkpoint, nor a run that has one.")
+    return Resume(Checkpoint.open(path), is_own=path.resolve().parent == store.folder.resolve())
+
+
+def _refuse_unnamed_code(config: RunConfig, overrides: Sequence[Layer], resume: Resume) -> None:
+    named = json.dumps([layer.table for layer in overrides])
+    if unnamed := [spec for spec in config.orchestrator.user_code() if json.dumps(spec) not in named]:
+        raise UserError(
+            f"The config in {resume.checkpoint.path} would run this code: {', '.join(unnamed)}. "
+            "Pass --trust-code if you trust it, or give your own TOML files."
+        )
+
+
+def _relocate(setting: Setting, resume: Resume, folder: Path) -> str:
+    """Find a file of the saved run again, after a move or from another working folder."""
+    saved = resume.record.sources.get(setting.key)
+    if saved is None or saved.text != setting.text:
+        return setting.text
+    is_copy = saved.path.startswith("inputs/")
+    if setting.exists and not is_copy:
+        return setting.text
+    run = folder if resume.is_own else resume.checkpoint.path.resolve().parents[1]
+    moved = run / saved.path if is_copy else Path(os.path.normpath(run.resolve() / saved.path))
+    is_module = not setting.exists and moved.suffix == ".py" and setting.path.suffix != ".py"
+    return setting.at(moved) if moved.exists() and not is_module else setting.text

@@ -1,0 +1,261 @@
+"""Builds a run's parts, restores them, and runs the loop. The folder is not touched until all are ready."""
+
+import asyncio
+import logging
+import os
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+
+from buffers.base import Buffer
+from buffers.factory import build_buffer
+from orchestrator.batch_queue import BatchQueue
+from orchestrator.callbacks import Callbacks, RunControl
+from orchestrator.checkpoint.manager import CheckpointManager
+from orchestrator.client import InferenceClient, ServerInfo
+from orchestrator.environments.loading import load_task
+from orchestrator.evaluation import Evaluator
+from orchestrator.grace import Grace, Interrupted
+from orchestrator.learner import Learner
+from orchestrator.loop import Orchestrator
+from orchestrator.progress import Progress
+from orchestrator.rollouts import RolloutSampler
+from orchestrator.saver import Saver
+from policy.source import ModelSource
+from policy.tokenizer import ChatTokenizer
+from rl.lineage import read_lineage, write_model_card
+from rl.logs import Logs
+from rl.run.changes import announce, find_changes
+from rl.run.cores import Threads
+from rl.run.folder import RunFolder
+from rl.run.inputs import Inputs
+from rl.run.plan import Plan
+from rl.run.record import PART, LaunchPart, LaunchRecord, describe_machine, read_sources
+from rl.run.signals import StopSignals
+from rl.server_process import ServerProcess
+from rl.settings.dump import saved_table, to_toml
+from rl.terminal import command_line, step_line
+from rlcore.errors import RunError, UserError
+from rlcore.records import Origin
+from rlcore.stateful import Stateful
+from trainer.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Session:
+    plan: Plan
+    folder: RunFolder
+    inputs: Inputs
+    source: ModelSource
+    threads: Threads
+    server: ServerProcess | None
+    signals: StopSignals
+    logs: Logs
+
+    def run(self) -> int:
+        return asyncio.run(self._run())
+
+    async def _run(self) -> int:
+        async with AsyncExitStack() as cleanup:
+            record = self._record()
+            loop = await self._build(record, cleanup)
+            self.signals.arm(partial(asyncio.get_running_loop().call_soon_threadsafe, self._stop, loop))
+            self._take_folder(record)
+            return await self._train(loop)
+
+    async def _build(self, record: LaunchRecord, cleanup: AsyncExitStack) -> Orchestrator:
+        config, settings = self.plan.config, self.plan.config.orchestrator
+        callbacks = Callbacks(settings.callbacks)
+        task = load_task(settings.environment, holdout=settings.eval.holdout if settings.eval else None)
+        cleanup.callback(task.close)
+        tokenizer = ChatTokenizer.load(self.source.path)
+        origin = Origin(record.run_id, tokenizer.fingerprint)
+        # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
+        owner = Origin(uuid.uuid4().hex, tokenizer.fingerprint) if self.plan.ckpt.skip_buffer else origin
+        buffer = build_buffer(settings.buffer, task.train, seed=config.seed, origin=owner)
+        torch.set_num_threads(self.threads.trainer)
+        trainer = Trainer(
+            config.trainer,
+            self.source,
+            max_steps=config.max_steps,
+            seed=config.seed,
+            micro_batch_size=settings.micro_batch_size,
+        )
+        client = self._client()
+        cleanup.push_async_callback(client.close)
+        served = await self._connect(client)
+        sampler = RolloutSampler(
+            task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
+        )
+        evaluator = settings.eval and Evaluator(
+            settings.eval, task, sampler, seed=config.seed, max_tokens=settings.sampling.max_tokens
+        )
+        queue = BatchQueue(settings, buffer, sampler, seed=config.seed, async_level=config.async_level)
+        progress = Progress()
+        launch = LaunchPart(config, record, progress)
+        parts: dict[str, Stateful] = {
+            **trainer.parts(),
+            "progress": progress,
+            "buffer": buffer,
+            "queue": queue,
+            "callbacks": callbacks,
+            "log": self.folder.log,
+            PART: launch,
+        }
+        manager = CheckpointManager(self.folder.store, parts, self.plan.ckpt)
+        cleanup.callback(manager.close)
+        self._restore(manager, queue, progress)
+        self._introduce(buffer, trainer, served)
+        learner = Learner(
+            trainer, client, self.folder.scratch, threads=self.threads.trainer, timeout=settings.step_timeout
+        )
+        cleanup.callback(learner.close)
+        control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
+        return Orchestrator(
+            max_steps=config.max_steps,
+            async_level=config.async_level,
+            eval_interval=settings.eval.interval if settings.eval else None,
+            origin=origin,
+            progress=progress,
+            queue=queue,
+            learner=learner,
+            evaluator=evaluator,
+            callbacks=callbacks,
+            control=control,
+            saver=Saver(manager, config.ckpt, callbacks, control),
+            grace=Grace(self.plan.ckpt.grace, on_expiry=learner.cancel_step),
+            log=self.folder.log,
+            show_step=lambda metrics: logger.info("%s", step_line(metrics, config.max_steps)),
+            save_model=lambda: learner.save_model(
+                self.folder.model, partial(write_model_card, stages=launch.lineage())
+            ),
+        )
+
+    def _record(self) -> LaunchRecord:
+        saved = self.plan.resume.record if self.plan.resume else None
+        return LaunchRecord(
+            run_id=saved.run_id if saved else uuid.uuid4().hex,
+            model_pin=self.source.pin,
+            earlier_stages=saved.earlier_stages if saved else read_lineage(self.source.path),
+            sources=read_sources(self.plan.config, self.source.pin),
+            machine=describe_machine(self.threads.trainer, self.threads.server),
+        )
+
+    def _client(self) -> InferenceClient:
+        config, server = self.plan.config.orchestrator.client, self.server
+        return InferenceClient(
+            config,
+            base_url=server.base_url if server else str(config.base_url),
+            token=server.token if server else os.environ.get(config.api_key_var),
+            model=self.source.name,
+            death_notice=server.death_notice if server else lambda: None,
+        )
+
+    async def _connect(self, client: InferenceClient) -> ServerInfo:
+        if self.server is None:
+            logger.info("Waiting for the server at %s.", self.plan.config.orchestrator.client.base_url)
+        try:
+            return await client.connect()
+        except RunError:
+            if self.server and self.server.refusal:
+                raise UserError(self.server.refusal) from None
+            raise
+
+    def _seq_len(self, served: ServerInfo) -> int:
+        seq_len = self.plan.config.orchestrator.seq_len
+        if served.max_model_len is None or seq_len <= served.max_model_len:
+            return seq_len
+        logger.warning(
+            "seq_len is %d, but the server takes %d tokens, so that is the limit.",
+            seq_len,
+            served.max_model_len,
+        )
+        return served.max_model_len
+
+    def _restore(self, manager: CheckpointManager, queue: BatchQueue, progress: Progress) -> None:
+        if self.plan.resume is None:
+            return
+        ckpt = self.plan.ckpt
+        skips = {"buffer": ckpt.skip_buffer, "optimizer": ckpt.skip_optimizer}
+        manager.load(self.plan.resume.checkpoint, skip=[name for name, skipped in skips.items() if skipped])
+        if ckpt.skip_buffer:
+            unsettled = queue.draws - progress.groups_settled
+            queue.clear()
+            progress.drop(unsettled, "skip_buffer")
+            logger.warning(
+                "Starting a new buffer, and dropping %d groups that were queued or held.", unsettled
+            )
+
+    def _introduce(self, buffer: Buffer, trainer: Trainer, served: ServerInfo) -> None:
+        config = self.plan.config
+        logger.info("Training %s to step %d, in %s.", config.model.name, config.max_steps, config.output_dir)
+        logger.info("%s", buffer.describe())
+        reason = trainer.inexact_reason or (
+            None if served.is_deterministic else "the server's sampling is not repeatable"
+        )
+        if reason:
+            logger.warning("A resume will lose no draw, but will not be bit for bit: %s.", reason)
+
+    def _take_folder(self, record: LaunchRecord) -> None:
+        config, resume = self.plan.config, self.plan.resume
+        changes = find_changes(config, record, resume) if resume else []
+        if resume:
+            announce(self.plan, record, resume, changes)
+        self.inputs.commit()
+        if resume and resume.is_own:
+            self.folder.rewind(resume.checkpoint.step)
+        else:
+            self.folder.start_fresh()
+        self.logs.write_to(self.folder.log_file)
+        launch = {
+            "step": resume.checkpoint.step if resume else 0,
+            "resumed_from": str(resume.checkpoint.path) if resume else None,
+            "skip_buffer": self.plan.ckpt.skip_buffer,
+            "skip_optimizer": self.plan.ckpt.skip_optimizer,
+            "changes": [asdict(change) for change in changes],
+        }
+        self.folder.record_launch(to_toml(saved_table(config)), launch)
+
+    def _stop(self, loop: Orchestrator) -> None:
+        assert self.signals.received is not None
+        logger.warning(
+            "%s: saving when this step ends, or in %g s. Ctrl-C %s quits at once.",
+            *(
+                self.signals.received.name,
+                self.plan.ckpt.grace,
+                "again" if self.signals.received == 2 else "twice",
+            ),
+        )
+        loop.grace.begin()
+
+    async def _train(self, loop: Orchestrator) -> int:
+        try:
+            await loop.run()
+        except Interrupted:
+            logger.warning("Stopped at step %d. %s", loop.progress.step, self._how_to_resume())
+            return 128 + (self.signals.received or 0)
+        except (RunError, UserError, OSError) as error:
+            logger.debug("The failure's traceback:", exc_info=True)
+            kind = UserError if isinstance(error, UserError) else RunError
+            raise kind(f"{error}\n{self._how_to_resume()}".strip()) from error
+        if loop.control.stop_reason and loop.progress.step < loop.max_steps:
+            logger.info("Stopped early: %s.", loop.control.stop_reason)
+        logger.info("Finished at step %d. The model is in %s.", loop.progress.step, self.folder.model)
+        return 0
+
+    def _how_to_resume(self) -> str:
+        if not (steps := self.folder.store.steps()):
+            return ""
+        args = [
+            f"@{self.folder.config}",
+            "--output-dir",
+            str(self.folder.path),
+            "--ckpt.resume-step",
+            "latest",
+        ]
+        return f"To resume from step {steps[-1]}:\n  {command_line(args)}"

@@ -1,0 +1,43 @@
+"""The process behind `embedded_server`. It takes its orders on stdin, and ends when stdin does."""
+
+import json
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from rlcore.errors import UserError
+
+
+def main() -> int:
+    # A scheduler signals every process of a job, and the launcher needs its server in order to stop well.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    orders = json.loads(sys.stdin.readline() or sys.exit())
+    threading.Thread(target=_exit_with, args=(orders["parent"],), daemon=True).start()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("inference").setLevel(logging.INFO)
+
+    from inference.config import InferenceConfig
+    from inference.server import create_app, serve
+    from policy.source import ModelSource
+
+    source = ModelSource(orders["name"], Path(orders["path"]), orders["pin"])
+    try:
+        app = create_app(source, InferenceConfig.model_validate(orders["config"]), token=orders["token"])
+    except UserError as error:
+        print(" ".join(str(error).splitlines()), file=sys.stderr)
+        return 2
+    serve(app, socket.socket(fileno=orders["socket"]), handle_signals=False)
+    return 1
+
+
+def _exit_with(parent: int) -> None:
+    # The pipe closes at once, unless a fork of the launcher still holds it.
+    while not select.select([sys.stdin], [], [], 1.0)[0] and os.getppid() == parent:
+        pass
+    os._exit(0)
