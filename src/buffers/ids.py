@@ -26,13 +26,17 @@ def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
     given = pa.nulls(len(dataset), pa.string())
     for name in ("problem_id", "id"):
         if name in dataset.column_names and given.null_count:
-            cells = column(dataset, name)
-            given = pc.coalesce(given, _join([_spell(chunk) for chunk in cells.chunks]))
+            given = pc.coalesce(given, spell_column(column(dataset, name)))
     content = _content_hashes(dataset) if given.null_count else None
     ids = given if content is None else pc.coalesce(given, content)
     if len(repeated := _repeated_rows(ids)):
         ids = _number_repeats(ids, repeated, _content_hashes(dataset) if content is None else content)
     return pa.chunked_array([ids])
+
+
+def spell_column(cells: pa.ChunkedArray) -> pa.Array:
+    """A column of any type as text, with null for what is empty."""
+    return _join([_spell(chunk) for chunk in cells.chunks])
 
 
 class IdIndex:

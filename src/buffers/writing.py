@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +29,10 @@ class Rows:
     names: Mapping[str, str]
     """From each column to take to the name that it gets."""
     added: Mapping[str, pa.Array] = field(default_factory=dict)
+
+    @classmethod
+    def whole(cls, dataset: Dataset) -> Self:
+        return cls(dataset, {name: name for name in dataset.column_names})
 
     @property
     def features(self) -> Features:

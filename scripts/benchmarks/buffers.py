@@ -1,0 +1,162 @@
+"""Buffers at scale, and the sampling that `adaptive` saves. Each target is a ratio within this run."""
+
+import gc
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+from pydantic import TypeAdapter
+
+from buffers.base import Buffer
+from buffers.config import BUILT_IN_BUFFERS, BufferConfig
+from buffers.factory import build_buffer
+from buffers.history import History
+from buffers.ids import problem_ids
+from buffers.problems import ProblemSet
+from buffers.writing import Rows, buffer_rows, number_column, write_folder
+from rlcore.records import Group, Origin, Problem, Rollout
+from rlcore.stateful import Slot
+
+SMALL, LARGE = 100_000, 1_000_000
+GROUPS, ROLLOUTS = 32, 8
+
+
+def main() -> bool:
+    """Print the figures, and say whether every target was met."""
+    with tempfile.TemporaryDirectory() as scratch:
+        met = scale(Path(scratch))
+    return adaptive() and met
+
+
+def scale(folder: Path) -> bool:
+    small, large = (make_problems(size, folder / f"problems-{size}") for size in (SMALL, LARGE))
+    _, one_pass = timed(lambda: sum(1 for _ in large))
+    print(f"{LARGE:,} problems with no id column, {large.data.nbytes / 1e6:.0f} MB")
+    print(f"One plain pass over the rows takes {one_pass:.1f} s. In brackets: the fraction of that.")
+    met = True
+    cases = [(kind, kind, small, large, True) for kind in BUILT_IN_BUFFERS]
+    seen = [with_history(rows, folder / f"seen-{len(rows)}") for rows in (small, large)]
+    cases.append(("adaptive, all tried", "adaptive", *seen, False))
+    for name, kind, few, many, from_scratch in cases:
+        with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
+            met &= measure(name, kind, few, many, from_scratch, Path(checkpoint), one_pass)
+    return met
+
+
+def measure(
+    name: str, kind: str, few: Dataset, many: Dataset, from_scratch: bool, checkpoint: Path, one_pass: float
+) -> bool:
+    before = arrow_memory()
+    buffer, start = timed(lambda: start_buffer(kind, many, from_scratch))
+    arrow = arrow_memory() - before
+    small_step, large_step = step_times(start_buffer(kind, few, from_scratch), buffer)
+    write, pause = timed(buffer.snapshot)
+    _, save = timed(lambda: write(Slot(checkpoint, "buffer")))
+    del buffer, write
+    _, resume = timed(lambda: start_buffer(kind, many, from_scratch).load(checkpoint))
+    times = {"start": start, "save": pause + save, "resume": resume}
+    met = (
+        max(times.values()) < one_pass / 4 and large_step < 1.5 * small_step and arrow < many.data.nbytes / 4
+    )
+    print(f"  {name}: {'met' if met else 'MISSED'}")
+    print("    " + ", ".join(f"{what} {took:.2f} s ({took / one_pass:.2f})" for what, took in times.items()))
+    print(
+        f"    step {small_step * 1e3:.1f} ms at {SMALL:,} and {large_step * 1e3:.1f} ms at {LARGE:,}; "
+        f"a save pauses {pause * 1e3:.0f} ms; Arrow holds {arrow / 1e6:.0f} MB in memory"
+    )
+    return met
+
+
+def adaptive() -> bool:
+    rng = random.Random(0)
+    rates = [rng.choice([0.0, 1.0]) if rng.random() < 0.8 else rng.uniform(0.1, 0.9) for _ in range(1000)]
+    dataset = Dataset.from_dict({"prompt": [f"q{n}" for n in range(len(rates))], "rate": rates})
+    costs = {}
+    for kind in ("online-difficulty", "adaptive"):
+        buffer, drawn = start_buffer(kind, dataset), 0
+        while drawn < len(dataset):
+            drawn += len(step(buffer, rng))
+        groups = [group for _ in range(50) for group in step(buffer, rng)]
+        costs[kind] = len(groups) * ROLLOUTS / sum(len(set(group.rewards)) > 1 for group in groups)
+    ratio = costs["adaptive"] / costs["online-difficulty"]
+    print("Rollouts per useful group after one pass, where 80% of problems are always or never solved:")
+    figures = ", ".join(f"{kind} {cost:.1f}" for kind, cost in costs.items())
+    print(f"  {figures}; ratio {ratio:.2f}: {'met' if ratio <= 0.5 else 'MISSED'}")
+    return ratio <= 0.5
+
+
+def make_problems(size: int, folder: Path) -> Dataset:
+    numbers = pa.array(np.arange(size)).cast(pa.string())
+    prompts = pc.binary_join_element_wise("A train leaves the station at noon. " * 5, numbers, "")
+    rates = np.random.default_rng(0).choice([0.0, 0.3, 0.5, 0.7, 1.0], size)
+    table = pa.table({"prompt": prompts, "answer": numbers, "rate": rates})
+    return on_disk(Rows.whole(Dataset(table, fingerprint="benchmark")), folder)
+
+
+def with_history(dataset: Dataset, folder: Path) -> Dataset:
+    """The hardest case: every problem has a full history, and no two have the same metadata."""
+    history = History.blank(len(dataset))
+    history.recent[:] = np.random.default_rng(0).random(history.recent.shape)
+    history.attempts[:] = history.kept[:] = history.recent.shape[1]
+    history.mean[:] = history.recent.mean(axis=1)
+    ids, metadata = problem_ids(dataset).combine_chunks(), number_column("spread", history.mean / 2)
+    return on_disk(buffer_rows(dataset, Rows.whole(dataset).names, ids, history, metadata, [])[0], folder)
+
+
+def on_disk(rows: Rows, folder: Path) -> Dataset:
+    write_folder(rows, folder)
+    return Dataset.load_from_disk(str(folder))
+
+
+def start_buffer(kind: str, dataset: Dataset, from_scratch: bool = True) -> Buffer:
+    config = TypeAdapter(BufferConfig).validate_python({"type": kind, "from_scratch": from_scratch})
+    problems = ProblemSet(dataset, lambda problem_id, row: Problem(problem_id, row["prompt"], info=row))
+    return build_buffer(config, problems, seed=0, origin=Origin())
+
+
+def step(buffer: Buffer, rng: random.Random) -> list[Group]:
+    """Fill and release one batch, and return every group that was sampled for it."""
+    sampled = []
+    buffer.expire(0)
+    while count := buffer.draws_needed(GROUPS):
+        groups = [attempt(problem, rng) for problem in buffer.sample_problems(count)]
+        buffer.update(groups)
+        sampled += groups
+    buffer.sample_rollouts(GROUPS)
+    buffer.take_metrics()
+    return sampled
+
+
+def attempt(problem: Problem, rng: random.Random) -> Group:
+    rewards = [float(rng.random() < problem.info["rate"]) for _ in range(ROLLOUTS)]
+    rollouts = (Rollout(problem.id, "", "", (), 1.0, "stop", Origin(), reward) for reward in rewards)
+    return Group(0, problem.id, tuple(rollouts))
+
+
+def step_times(*buffers: Buffer) -> list[float]:
+    """Median seconds a step. The buffers take turns, so that the machine's noise hits them alike."""
+    rng = random.Random(0)
+    rounds = [[timed(lambda each=each: step(each, rng))[1] for each in buffers] for _ in range(30)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def arrow_memory() -> int:
+    """What Arrow has allocated, which leaves out memory-mapped rows."""
+    gc.collect()
+    return pa.total_allocated_bytes()
+
+
+def timed(work: Callable):
+    started = time.perf_counter()
+    return work(), time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    raise SystemExit(not main())
