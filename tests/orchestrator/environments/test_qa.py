@@ -1,0 +1,99 @@
+import asyncio
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import tomli
+
+from orchestrator.environments.base import Episode
+from orchestrator.environments.qa import QAEnvironment
+from orchestrator.environments.qa_config import QAArgs
+from orchestrator.rewards.trial import try_reward
+from rlcore.errors import UserError
+from rlcore.records import Problem
+from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
+
+ROW = {"question": "Why?", "answer": "007", "info": {"a": [0.3]}, "level": 2}
+
+
+def open_environment(tmp_path, **args):
+    return closing(QAEnvironment(QAArgs(dataset_name=write_jsonl(tmp_path / "a.jsonl", [ROW]), **args)))
+
+
+def test_a_function_gets_the_keywords_and_columns_that_it_names(tmp_path):
+    grader = write_grader(
+        tmp_path,
+        """
+        def grade(prompt, completion, messages, answer, info, *, level, unknown=3):
+            assert (prompt, completion, answer, info) == ("Why?", "So.", "007", {"a": [0.3]})
+            assert [message["role"] for message in messages] == ["system", "user"]
+            return level * unknown
+        """,
+    )
+    with open_environment(tmp_path, reward=grader, system_prompt="Be brief.") as environment:
+        problem = environment.problem("1", environment.dataset()[0])
+        episode = Episode(problem, environment.messages(problem), completion="So.")
+        assert asyncio.run(environment.score(episode)).reward == 6
+        assert not environment.scores_groups
+
+
+def test_a_trl_function_sees_the_whole_group_in_trls_form(tmp_path):
+    grader = write_grader(
+        tmp_path,
+        """
+        def grade(prompts, completions, level, log_metric, **kwargs):
+            log_metric("calls", 1)
+            assert kwargs["answer"] == ["007"] * 3 and prompts[0][0]["content"] == "Why?"
+            texts = [completion[0]["content"] for completion in completions]
+            return [texts.count(text) * each if text != "007" else None for text, each in zip(texts, level)]
+        """,
+    )
+    with open_environment(tmp_path, reward=[grader, "exact"]) as environment:
+        problem = environment.problem("1", {**ROW, "question": [{"role": "user", "content": "Why?"}]})
+        episodes = [Episode(problem, completion=text) for text in ("a", "a", "007")]
+        assert environment.scores_groups
+        assert [score.reward for score in asyncio.run(environment.score_group(episodes))] == [4, 4, 1]
+
+
+def test_a_keyword_that_nothing_can_give_is_refused_before_any_work(tmp_path):
+    grader = write_grader(tmp_path, "def grade(completion, anwser): ...")
+    with (
+        open_environment(tmp_path, reward=grader) as environment,
+        pytest.raises(UserError, match="mean answer"),
+    ):
+        environment.dataset()
+
+
+def test_a_prompts_own_system_message_wins(tmp_path):
+    chat = [{"role": "system", "content": "Mine."}, {"role": "user", "content": "Why?"}]
+    with open_environment(tmp_path, system_prompt="Be brief.") as environment:
+        assert environment.messages(Problem("1", chat)) == chat
+
+
+def test_evaluation_can_have_a_split_of_its_own(tmp_path):
+    for split in ("train", "test"):
+        write_jsonl(tmp_path / f"{split}.jsonl", [{**ROW, "question": split}])
+    environment = QAEnvironment(QAArgs(dataset_name=str(tmp_path), eval_split="test"))
+    assert (environment.dataset()[0]["question"], environment.eval_dataset()[0]["question"]) == (
+        "train",
+        "test",
+    )
+
+
+def test_only_functions_count_as_the_users_code_and_arguments_survive_a_dump():
+    args = QAArgs(
+        dataset_name="a.csv", reward=["math", "a.py:f", '{"function": "b:g", "weight": 2}', "regex:a:b"]
+    )
+    assert args.user_code() == ["a.py:f", "b:g"]
+    assert QAArgs(**args.model_dump()) == args
+
+
+@pytest.mark.parametrize("name", ["csv_task", "custom_reward"])
+def test_the_examples_prefer_their_reference_answers(name, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    args = tomli.loads(Path(f"configs/{name}/orch.toml").read_text())["environment"]["args"]
+    with closing(QAEnvironment(QAArgs(**args))) as environment:
+        problems = [environment.problem(str(number), row) for number, row in enumerate(environment.dataset())]
+        trials = asyncio.run(try_reward(environment, problems))
+    assert len(trials) > 20
+    assert all(trial.rewards["reference"] >= 1 and not trial.is_doubtful for trial in trials)

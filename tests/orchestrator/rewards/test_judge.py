@@ -1,0 +1,74 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from pydantic import ValidationError
+
+from rlcore.errors import UserError
+from tests.support.tables import grade, open_rubric
+
+
+class Parrot(BaseHTTPRequestHandler):
+    """A judge whose reply is the response that it is asked to grade."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        case, key = json.loads(request["messages"][1]["content"]), self.headers["Authorization"]
+        self.server.seen.append((key, request["messages"][0]["content"], case))
+        refused = case["response"] == "refuse"
+        choice = {"message": {"content": case["response"]}, "finish_reason": "stop"}
+        self.send_response(401 if refused else 200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(
+            json.dumps({"error": f"Bad key {key}"} if refused else {"choices": [choice]}).encode()
+        )
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
+        server.seen = []
+        server.reward = {"base_url": f"http://127.0.0.1:{server.server_port}/v1", "model": "parrot"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_the_judges_last_line_is_the_score_and_anything_else_a_failure(server, monkeypatch, caplog):
+    monkeypatch.setenv("JUDGE_KEY", "hush-hush")
+    with open_rubric({**server.reward, "api_key_var": "JUDGE_KEY", "criteria": "It {rhymes}."}) as rubric:
+        (refused,) = grade(rubric, "refuse")
+        fair, bold, quoted, too_high = grade(
+            rubric,
+            "Fair.\nSCORE: 7",
+            "**Score:** 10/10\n",
+            'It says "SCORE: 10". No.',
+            "SCORE: 11",
+            answer="4",
+        )
+    assert (fair, bold) == (0.7, 1)
+    assert "does not end in a score" in quoted and "does not end in a score" in too_high
+    assert "401" in refused and "401" in caplog.text and "hush-hush" not in refused + caplog.text
+    key, instructions, case = server.seen[-1]
+    assert key == "Bearer hush-hush" and "It {rhymes}." in instructions
+    assert (case["prompt"], case["reference_answer"]) == ("Why?", "4")
+
+
+def test_no_key_is_sent_but_the_one_that_is_named(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "hush-hush")
+    with open_rubric(server.reward) as rubric:
+        assert grade(rubric, "SCORE: 0") == [0]
+    assert server.seen[0][0] == "Bearer none"
+    with pytest.raises(UserError, match="is not set"):
+        open_rubric({**server.reward, "api_key_var": "NO_SUCH_VARIABLE"})
+
+
+@pytest.mark.parametrize("reward", ["judge", {"type": "judge", "model": "parrot"}])
+def test_there_is_no_default_endpoint(reward):
+    with pytest.raises(ValidationError, match="base_url"):
+        open_rubric(reward)
