@@ -29,12 +29,6 @@ class BlockModel:
             model.set_attn_implementation(IMPLEMENTATION)
         self._linears = make_invariant(model)
         self._model = model
-        biases = {
-            f"{path}.bias": layer.bias
-            for path, layer in model.named_modules()
-            if layer in self._linears.values() and layer.bias is not None
-        }
-        self._tensors = named_weights(model) | biases
 
     def run(
         self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
@@ -56,7 +50,7 @@ class BlockModel:
         return logits[0, : len(wanted)].cpu()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, tensor in self._tensors.items():
+        for name, tensor in named_weights(self._model).items():
             tensor.copy_(weights[name])
         for name, layer in self._linears.items():
             layer.load(weights[name])

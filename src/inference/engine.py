@@ -165,15 +165,16 @@ class Engine:
     def _update(self, update: _Update) -> None:
         try:
             weights = self.model.layout.read(update.folder)
-            for name, tensor in weights.items():
+            for name in weights:
                 # Summing is the quickest way to look at every number.
-                if not tensor.sum(dtype=torch.float32).isfinite():
+                if not weights[name].sum(dtype=torch.float32).isfinite():
                     raise UserError(f"{name} in {update.folder} holds numbers that are not finite.")
         except Exception as error:
             update.fail(ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path"))
             return
         # A failure from here on stops the engine, so that a mixture of versions is never served.
         self.model.runner.load(weights)
+        del weights  # Unmaps the files before the caller hears that it may delete them.
         self.weight_version = update.version
         update.done.set_result(None)
 

@@ -1,6 +1,7 @@
 """Stand-ins for the layers whose result for one row would depend on the rows around it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,27 +9,26 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 
-_ACTIVATIONS = tuple({entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values()})
+_ACTIVATIONS: Any = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
 _VECTOR = 64  # A multiple of the floats that any CPU kernel takes in one turn of its loop.
 _GRAIN = 32768  # torch gives an elementwise kernel one thread for each this many elements.
 
 
 class Linear(nn.Module):
-    """A linear layer that owns its weight, in whatever form its kernel wants."""
-
-    weight: Tensor
+    """A linear layer that holds its weight in whatever form its kernel wants."""
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         super().__init__()
         self._transposed = isinstance(layer, Conv1D)
-        self.bias = None if layer.bias is None else layer.bias.detach()
-        self._device = layer.weight.device
-        self.load(layer.weight.detach())
+        self.bias = layer.bias
+        self.weight = self._convert(layer.weight.detach())
 
     def load(self, weight: Tensor) -> None:
-        """Take a copy of `weight`, which is laid out as in the stock layer."""
-        weight = weight.to(self._device, torch.float32)
-        self.weight = self._prepare(weight.T if self._transposed else weight)
+        """Copy in `weight`, laid out as in the stock layer. In place, or the heap would grow with holes."""
+        self.weight.copy_(self._convert(weight.float()))
+
+    def _convert(self, weight: Tensor) -> Tensor:
+        return self._prepare((weight.T if self._transposed else weight).contiguous())
 
     def _prepare(self, weight: Tensor) -> Tensor:
         raise NotImplementedError
@@ -38,7 +38,7 @@ class PackedLinear(Linear):
     """oneDNN's kernel on packed weights: the fastest for few rows, and on most CPUs blind to their number."""
 
     def _prepare(self, weight: Tensor) -> Tensor:
-        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 32)
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
         return packed
 
     @property
@@ -67,7 +67,7 @@ class TiledLinear(Linear):
     """The device's ordinary kernel, always called with the same number of rows."""
 
     def _prepare(self, weight: Tensor) -> Tensor:
-        return weight.clone(memory_format=torch.contiguous_format)
+        return weight
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _in_tiles(lambda tile: F.linear(tile, self.weight, self.bias), inputs)

@@ -85,7 +85,11 @@ class Reply:
         def entry(token: Token) -> Json:
             text = self._text(token)
             partial = "\N{REPLACEMENT CHARACTER}" in text
-            return {"token": text, "logprob": token.logprob, "bytes": None if partial else list(text.encode())}
+            return {
+                "token": text,
+                "logprob": token.logprob,
+                "bytes": None if partial else list(text.encode()),
+            }
 
         return {
             "content": [

@@ -107,7 +107,9 @@ class _Routes:
 
     async def update_weights(self, request: Request) -> Response:
         if not self._token:
-            raise ApiError(401, "This server takes no weight updates: it was started without RL_SERVER_TOKEN.")
+            raise ApiError(
+                401, "This server takes no weight updates: it was started without RL_SERVER_TOKEN."
+            )
         offered = request.headers.get("authorization", "").encode("latin-1")
         if not secrets.compare_digest(offered, f"Bearer {self._token}".encode()):
             raise ApiError(401, "A weight update needs the server's token.", code="invalid_api_key")

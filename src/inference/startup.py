@@ -1,5 +1,7 @@
 """Loading the model, and finding by trial the fastest runner that is right for it."""
 
+import contextlib
+import ctypes
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +44,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     device = pick_device(config.device)
     model = load_model(path, device).requires_grad_(False)
     layout = WeightLayout.of(model)
-    vocabulary = int(model.get_input_embeddings().weight.shape[0])
+    vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
     tokens = [(vocabulary // 3 + 37 * index) % vocabulary for index in range(min(_TRIAL_LENGTH, length))]
     expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].cpu()
     if not expected.isfinite().any(-1).all() or expected.isnan().any():
@@ -53,6 +55,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     except Exception as error:  # A model that was not written for this can fail in any way.
         logger.debug("Batching is not possible: %s", first_line(error), exc_info=True)
     else:
+        _return_freed_memory()
         blocks, length = _size_cache(config, block_bytes, length)
         return LoadedModel(BatchedRunner(block_model, blocks), layout, vocabulary, length, True)
     logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
@@ -101,6 +104,12 @@ def _size_cache(config: InferenceConfig, block_bytes: int, length: int) -> tuple
         raise UserError(f"{holds}, but max_model_len is {length}. Raise the server's cache_gb.")
     logger.info("%s, so that is the longest sequence. For more, raise the server's cache_gb.", holds)
     return blocks, blocks * BLOCK_SIZE
+
+
+def _return_freed_memory() -> None:
+    """Packing the weights frees a model's worth of memory, which glibc would otherwise keep."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _plain_runner(model: PreTrainedModel, tokens: list[int], expected: Tensor) -> tuple[PlainRunner, bool]:

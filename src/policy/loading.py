@@ -40,7 +40,8 @@ def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
         # how some kernels round.
         mapped = not parameter.untyped_storage().resizable()
         parameter.data = parameter.data.to(device, copy=mapped)
-    return torch.nn.Module.to(model, device).eval()  # type: ignore[return-value]
+    torch.nn.Module.to(model, device).eval()
+    return model
 
 
 def _remove_shortcuts(model: PreTrainedModel) -> None:

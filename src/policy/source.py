@@ -101,15 +101,11 @@ def _checksum(files: list[Path]) -> str:
 
 
 def _download(config: ModelConfig) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors
 
     name = config.name
     try:
-        return Path(
-            snapshot_download(
-                name, revision=config.revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED
-            )
-        )
+        return _fetch(name, config.revision)
     except errors.GatedRepoError as error:
         raise UserError(
             f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
@@ -118,7 +114,8 @@ def _download(config: ModelConfig) -> Path:
         raise UserError(f"The model {name} has no revision {config.revision}.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise UserError(
-            f"Unknown model {name}: it is neither a folder nor on the hub. If it is private, run `hf auth login`."
+            f"Unknown model {name}: it is neither a folder nor on the hub. "
+            "If it is private, run `hf auth login`."
         ) from error
     except errors.LocalEntryNotFoundError as error:
         raise UserError(
@@ -127,6 +124,23 @@ def _download(config: ModelConfig) -> Path:
         ) from error
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between releases.
         raise UserError(f"Cannot download the model {name}: {first_line(error)}") from error
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
+
+    found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, _INDEX_FILE)]
+    bars = Hidden if any(isinstance(path, str) for path in found) else None
+    return Path(
+        snapshot_download(
+            name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED, tqdm_class=bars
+        )
+    )
 
 
 def first_line(error: BaseException) -> str:
