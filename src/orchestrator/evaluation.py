@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from buffers.arrow import column
-from buffers.ids import problem_ids
-from buffers.problems import ENVIRONMENT_COLUMN, ProblemSet
+from buffers.catalog import Catalog
+from buffers.problems import ProblemSet
 from orchestrator.concurrency import map_bounded
 from orchestrator.environments.holdout import places
 from orchestrator.environments.mixing import local_ids
@@ -139,15 +138,13 @@ class Evaluator:
 
 def _choose(problems: ProblemSet, limit: int | None) -> list[Problem]:
     """At most `limit` problems of each environment, picked by id so that row order plays no part."""
-    dataset, ids = problems.dataset, problem_ids(problems.dataset)
-    rows = np.arange(len(dataset))
+    catalog = Catalog(problems)
+    rows = np.arange(len(catalog))
     if limit is not None:
-        order = np.argsort(places(local_ids(dataset)), kind="stable")
-        labels = (
-            column(dataset, ENVIRONMENT_COLUMN).to_numpy()[order] if problems.shares else np.zeros(len(rows))
-        )
+        order = np.argsort(places(local_ids(problems.dataset)), kind="stable")
+        labels = catalog.environment_of[order]
         rows = np.sort(np.concatenate([order[labels == label][:limit] for label in np.unique(labels)]))
-    return [problems.read(ids[row].as_py(), dataset[row]) for row in rows.tolist()]
+    return [catalog.problem(row) for row in rows.tolist()]
 
 
 def _metrics(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:

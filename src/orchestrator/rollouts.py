@@ -17,6 +17,7 @@ from orchestrator.environments.base import Environment, Episode, Score
 from orchestrator.environments.calls import call_user_code
 from orchestrator.environments.task import Cast
 from orchestrator.environments.verdicts import NoReward, read_verdict
+from orchestrator.rewards.functions import GraderError
 from policy.tokenizer import ChatTokenizer
 from rlcore.errors import RunError, UserError
 from rlcore.records import Failure, FailureKind, Origin, Rollout, RolloutRequest
@@ -147,7 +148,7 @@ class RolloutSampler(Sampler):
         super().__init__(task, lambda request: TokenDialogue(request, completer, template, seq_len), timeout)
 
 
-_EXPLAINED = (NoRoom, RequestFailed, NoReward, UserError, TimeoutError)
+_EXPLAINED = (NoRoom, RequestFailed, NoReward, GraderError, UserError, TimeoutError)
 """Errors whose message says it all."""
 
 

@@ -4,7 +4,7 @@ import json
 
 from pydantic import TypeAdapter
 
-from buffers.ids import problem_ids
+from buffers.catalog import Catalog
 from orchestrator.environments.config import EnvironmentConfig
 from orchestrator.environments.loading import load_task
 
@@ -16,8 +16,8 @@ def task_of(*tables, holdout=None):
 
 
 def problems_of(problem_set):
-    ids = problem_ids(problem_set.dataset).to_pylist()
-    return [problem_set.read(id, row) for id, row in zip(ids, problem_set.dataset, strict=True)]
+    catalog = Catalog(problem_set)
+    return [catalog.problem(row) for row in range(len(catalog))]
 
 
 def qa_table(path, rows, **keys):

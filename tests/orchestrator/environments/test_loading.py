@@ -5,7 +5,11 @@ import pyarrow as pa
 import pytest
 from datasets import Dataset
 
+from buffers.config import SimpleConfig
+from buffers.export import write_history
+from buffers.factory import build_buffer
 from rlcore.errors import UserError
+from rlcore.records import Group, Origin, Rollout
 from tests.support.tasks import problems_of, qa_table, task_of
 
 ENVIRONMENT = """
@@ -165,3 +169,37 @@ def test_several_environments_each_read_their_own_rows_unchanged(own, tmp_path):
 def test_two_environments_need_two_names():
     with pytest.raises(UserError, match="Two environments are called reverse-text"):
         task_of({}, {})
+
+
+@pytest.fixture
+def mixed_buffer(tmp_path):
+    """A first stage of two environments, and its buffer with a reward for every other problem."""
+    rows = [{"question": f"q{index}", "answer": f"00{index}", "metadata": "mine"} for index in range(6)]
+    first = task_of(qa_table(tmp_path / "a.jsonl", rows), {})
+    groups = [
+        Group(0, each.id, (Rollout(each.id, "", "", (), 1.0, "stop", Origin(), reward=0.5),))
+        for each in problems_of(first.train)[::2]
+    ]
+    write_history(first.train, groups, tmp_path / "buffer")
+    return first, {"dataset_name": str(tmp_path / "buffer")}
+
+
+def test_a_later_stage_reads_a_mixed_buffer_with_its_ids_and_history(mixed_buffer):
+    first, args = mixed_buffer
+    second = task_of({"id": "qa", "args": args}, {"args": args})
+    assert problems_of(second.train) == problems_of(first.train)
+    assert problems_of(second.held_out) == problems_of(first.held_out)
+    assert second.train.dataset["attempts"][:8] == [1, 0] * 4
+
+
+def test_a_later_stage_may_keep_one_environment_and_add_a_new_one(mixed_buffer, own):
+    first, args = mixed_buffer
+    assert ids(task_of({"id": "qa", "args": args}).train) == {id for id in ids(first.train) if "qa/" in id}
+    second = task_of({"id": "qa", "args": args}, own(rows=[{"prompt": "new", "metadata": "its own"}]))
+    assert [each.info for each in problems_of(second.train)[-2:]] == [
+        {"metadata": "mine"},
+        {"metadata": "its own"},
+    ]
+    assert len(build_buffer(SimpleConfig(from_scratch=False), second.train, seed=0, origin=Origin())) == 7
+    with pytest.raises(UserError, match="a buffer of the environments qa, reverse-text"):
+        task_of({"id": "qa", "name": "other", "args": args})
