@@ -31,7 +31,7 @@ class Draw:
 
 @dataclass(frozen=True, slots=True)
 class Filling:
-    """The batch that is being filled. Empty at a step boundary; saved so that a stop anywhere loses nothing."""
+    """The batch that is being filled. Empty at a step boundary, and saved for a stop between two."""
 
     pending: tuple[Draw, ...] = ()
     draws: int = 0

@@ -97,8 +97,8 @@ class EarlyStopping(Callback):
     def _stop_if_stalled(self, run: RunControl) -> None:
         if self._misses >= self._config.patience:
             run.request_stop(
-                f"{self._config.metric} did not improve on {self._best:.4g} in its last {self._misses} values "
-                "(early-stopping's patience)"
+                f"{self._config.metric} did not improve on {self._best:.4g} "
+                f"in its last {self._misses} values (early-stopping's patience)"
             )
 
 

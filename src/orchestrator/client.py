@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 import openai
 
+from orchestrator.client_config import ClientConfig
 from orchestrator.completer import RequestFailed
-from orchestrator.config import ClientConfig
 from rlcore.errors import RunError
 from rlcore.records import Completion
 
@@ -142,7 +142,7 @@ class InferenceClient:
     async def _request(
         self, path: str, body: dict[str, Any] | None, *, timeout: float | None = None
     ) -> dict[str, Any]:
-        """Retry a request that failed a set number of times, and a server that is away for a set time."""
+        """Retry a failed request a set number of times, and an absent server for a set time."""
         timeout = timeout or self._config.timeout
         failures = 0
         away_until = math.inf
@@ -161,8 +161,9 @@ class InferenceClient:
                 away_until = min(away_until, time.monotonic() + self._config.connect_timeout)
                 if time.monotonic() >= away_until:
                     raise RunError(
-                        f"The server at {self._base_url} has been unavailable for "
-                        f"{self._config.connect_timeout:g} s (--orchestrator.client.connect-timeout): {cause}."
+                        f"The server at {self._base_url} has been away for "
+                        f"{self._config.connect_timeout:g} s (--orchestrator.client.connect-timeout): "
+                        f"{cause}."
                     )
             elif (failures := failures + 1) > self._config.max_retries:
                 raise RequestFailed(f"{cause}, in {failures} tries")

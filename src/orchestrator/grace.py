@@ -24,7 +24,7 @@ class Grace:
             asyncio.get_running_loop().call_later(self._seconds, self._expire)
 
     async def allow(self, work: Coroutine[Any, Any, T]) -> T:
-        """The result of `work`, unless the grace runs out first, which cancels it and raises `Interrupted`."""
+        """The result of `work`. If the grace runs out first, cancels it and raises `Interrupted`."""
         task = asyncio.create_task(work)
         expiry = asyncio.create_task(self._expired.wait())
         try:

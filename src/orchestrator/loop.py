@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 
 from orchestrator.batch_queue import BatchQueue
 from orchestrator.callbacks import Callbacks, RunControl
@@ -13,6 +15,7 @@ from orchestrator.checkpoint.manifest import Summary
 from orchestrator.evaluation import Evaluator
 from orchestrator.grace import Grace, Interrupted
 from orchestrator.learner import Learner, TrainerBroken
+from orchestrator.observer import Observer
 from orchestrator.progress import Progress
 from orchestrator.run_log import RunLog
 from orchestrator.saver import Saver
@@ -39,12 +42,14 @@ class Orchestrator:
     saver: Saver
     grace: Grace
     log: RunLog
-    show_step: Callable[[Mapping[str, float]], None]
     save_model: Callable[[], Awaitable[None]]
+    _observer: Observer = field(init=False)
     _may_sample_past_the_end: bool = field(default=True, init=False)
 
-    async def run(self) -> None:
+    async def run(self, observer: Observer) -> None:
         """Train to the end. An interrupted or failed run saves its latest trained step before it raises."""
+        self._observer = observer
+        self.saver.listeners += [observer.on_save, partial(self.callbacks.call, "on_save", self.control)]
         self.control.step = self.progress.step
         self.callbacks.call("on_run_start", self.control)
         try:
@@ -72,6 +77,7 @@ class Orchestrator:
 
     async def _step(self, step: int) -> None:
         started = time.perf_counter()
+        self._observer.on_phase("sampling")
         await self._sample_through(step)
         # Before training starts, since that changes the weights.
         if self._next_batch <= self._horizon(step):
@@ -80,35 +86,40 @@ class Orchestrator:
         training = self.learner.start_step(self.queue.batches[0])
         sampled = False
         try:
+            self._observer.on_phase("sampling and training")
             with self._tolerate_past_the_end():
                 await self._sample_through(self._horizon(step))
             sampled = True
         finally:
+            sampling_seconds = time.perf_counter() - started
+            self._observer.on_phase("training")
             # Saving never depends on sampling: a step that was trained counts, whatever else failed.
             metrics = await self.learner.finish_step(training)
             if metrics is not None:
-                await self._close_step(metrics, started, evaluate=sampled)
+                metrics |= {"time/sample": sampling_seconds, "time/step": time.perf_counter() - started}
+                await self._close_step(metrics, evaluate=sampled)
         if metrics is None:
             raise Interrupted
 
-    async def _close_step(self, trained: Metrics, started: float, *, evaluate: bool) -> None:
+    async def _close_step(self, trained: Metrics, *, evaluate: bool) -> None:
         batch = self.queue.batches.pop(0)
         self.progress.advance(batch)
         self.control.step = batch.step
-        metrics = {"step": batch.step, **batch.metrics, **trained, "time/step": time.perf_counter() - started}
+        metrics = {"step": batch.step, **batch.metrics, **trained}
         try:
             if evaluate and self._evaluation_is_due():
                 with self._tolerate_at_the_end():
                     metrics |= await self._evaluate()
         finally:
             self.log.write_step(batch, metrics)
-            self.show_step(metrics)
+            self._observer.on_step(batch, metrics)
             self.callbacks.call("on_step_end", self.control, dict(metrics))
 
     async def _finish(self) -> None:
         if self.evaluator is not None and self.progress.evaluated_step != self.progress.step:
             with self._tolerate_at_the_end():
                 self.log.amend_step(self.progress.step, await self._evaluate())
+        self._observer.on_phase("saving")
         # The model first: a last checkpoint then shows that the whole run is done.
         await self.save_model()
         if self.saver.is_on or self.control.save_requested:
@@ -137,12 +148,19 @@ class Orchestrator:
     async def _evaluate(self) -> Metrics:
         assert self.evaluator is not None
         step, started = self.progress.step, time.perf_counter()
+        self._observer.on_phase("evaluating")
         await self._publish()
+        done, total = count(1), len(self.evaluator.problems)
         evaluation = await self.grace.allow(
-            self.evaluator.evaluate(self._origin, self.log.eval_samples_path(step))
+            self.evaluator.evaluate(
+                self._origin,
+                self.log.eval_samples_path(step),
+                on_group=lambda _: self._observer.on_eval_progress(next(done), total),
+            )
         )
         self.progress.evaluated_step, self.progress.eval_reward = step, evaluation.reward
         logger.info("Evaluation at step %d: %s", step, evaluation.summary())
+        self._observer.on_evaluation(step, evaluation.metrics)
         self.callbacks.call("on_evaluation", self.control, dict(evaluation.metrics))
         return {**evaluation.metrics, "time/eval": time.perf_counter() - started}
 

@@ -1,8 +1,10 @@
-"""The loop's dealings with checkpoints: which steps to save, and telling callbacks of each commit."""
+"""Decides which steps are saved, and announces each commit once."""
 
 import time
+from collections.abc import Callable
+from pathlib import Path
 
-from orchestrator.callbacks import Callbacks, RunControl
+from orchestrator.callbacks import RunControl
 from orchestrator.checkpoint.config import CheckpointConfig
 from orchestrator.checkpoint.manager import CheckpointManager
 from orchestrator.checkpoint.manifest import Summary
@@ -11,17 +13,13 @@ from orchestrator.checkpoint.policy import is_due
 
 class Saver:
     def __init__(
-        self,
-        manager: CheckpointManager,
-        config: CheckpointConfig | None,
-        callbacks: Callbacks,
-        control: RunControl,
+        self, manager: CheckpointManager, config: CheckpointConfig | None, control: RunControl
     ) -> None:
         self._manager = manager
         self._config = config
-        self._callbacks = callbacks
         self._control = control
         self._last_save = time.monotonic()
+        self.listeners: list[Callable[[Path], None]] = []
 
     @property
     def is_on(self) -> bool:
@@ -50,4 +48,5 @@ class Saver:
     async def settle(self) -> None:
         """Wait for the save in progress, if any."""
         if path := await self._manager.wait():
-            self._callbacks.call("on_save", self._control, path)
+            for listener in self.listeners:
+                listener(path)

@@ -8,22 +8,12 @@ from pydantic import Field, field_validator, model_validator
 from inference.config import InferenceConfig
 from orchestrator.checkpoint.config import CheckpointConfig
 from orchestrator.config import OrchestratorConfig
+from rl.view.config import LogConfig
 from rlcore.config import Config, ModelConfig
 from trainer.config import TrainerConfig
 
 TABLES = ("trainer", "orchestrator", "inference")
 """Each can have a file of its own. Every other top-level key is shared, and may stand in any of them."""
-
-
-class LogConfig(Config):
-    level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="How much the terminal shows. logs/rl.log always gets everything."
-    )
-
-    @field_validator("level", mode="before")
-    @classmethod
-    def _any_case(cls, level: object) -> object:
-        return level.lower() if isinstance(level, str) else level
 
 
 class RunConfig(Config):

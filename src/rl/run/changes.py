@@ -35,14 +35,15 @@ def refuse_what_cannot_work(plan: Plan, resume: Resume) -> None:
     before, after = resume.saved_config, plan.config
     if before.trainer.optim.type != after.trainer.optim.type and not plan.ckpt.skip_optimizer:
         raise UserError(
-            f"The checkpoint holds the state of {before.trainer.optim.type}, which {after.trainer.optim.type} "
-            "cannot use. To start a new optimizer, pass --ckpt.skip-optimizer."
+            f"The checkpoint holds the state of {before.trainer.optim.type}, which "
+            f"{after.trainer.optim.type} cannot use. To start a new optimizer, pass --ckpt.skip-optimizer."
         )
     if plan.ckpt.skip_buffer:
         return
     if _task(before) != _task(after):
         raise UserError(
-            f"The checkpoint's buffer holds the problems of {_task(before)}, not of {_task(after)}. {_NEW_BUFFER}"
+            f"The checkpoint's buffer holds the problems of {_task(before)}, not of {_task(after)}. "
+            + _NEW_BUFFER
         )
     if _holdout(before) != _holdout(after):
         raise UserError(
@@ -132,7 +133,7 @@ def _holdout(config: RunConfig) -> float | None:
 def _flat(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(inner, f"{key}.{name}" if key else name)
+            yield from _flat(inner, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
 

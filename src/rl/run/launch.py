@@ -1,7 +1,6 @@
 """One launch of a run, from the command's words to its exit status. Nothing heavy loads until it must."""
 
 import logging
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,12 +10,11 @@ from rl.run.cores import share_cores
 from rl.run.folder import RunFolder
 from rl.run.inputs import Inputs
 from rl.run.plan import Plan, Whereabouts, make_plan
+from rl.run.serving import check_serving, start_serving
 from rl.run.signals import StopSignals
 from rl.run.starting_model import starting_model
-from rl.server_process import embedded_server
 from rl.settings.dump import saved_table, to_toml
 from rl.settings.resolve import Layers
-from rlcore.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -39,20 +37,13 @@ def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
         )
         source = starting_model(plan, folder.scratch)
         threads = share_cores(plan.config)
-        server = None
-        if not (client := plan.config.orchestrator.client).base_url:
-            inference = plan.config.inference.model_copy(update={"threads": threads.server})
-            # Half the client's patience, so that a restart comes before requests give up.
-            patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
-            server = cleanup.enter_context(
-                embedded_server(source, inference, max_restarts=client.max_restarts, patience=patience)
-            )
-            signals.before_quitting = server.stop
+        serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
+        signals.before_quitting = serving.stop
 
         # Only now, so that the server's imports and ours run side by side.
         from rl.run.session import Session
 
-        return Session(plan, folder, inputs, source, threads, server, signals, logs).run()
+        return Session(plan, folder, inputs, source, threads, serving, signals, logs).run()
 
 
 def check_plan(plan: Plan) -> None:
@@ -60,12 +51,7 @@ def check_plan(plan: Plan) -> None:
     to_toml(saved_table(plan.config))
     if plan.resume:
         refuse_what_cannot_work(plan, plan.resume)
-    client = plan.config.orchestrator.client
-    if client.base_url and not os.environ.get(client.api_key_var):
-        raise UserError(
-            f"The server at {client.base_url} takes weights only with its token. "
-            f"Set {client.api_key_var} to the value that the server was started with."
-        )
+    check_serving(plan.config)
 
 
 def _is_finished(plan: Plan, folder: RunFolder) -> bool:
@@ -82,7 +68,7 @@ def _is_finished(plan: Plan, folder: RunFolder) -> bool:
     ):
         return False
     logger.warning(
-        "This run is already finished: %s is at step %d, and max_steps is %d. To train on, raise --max-steps.",
+        "This run is already finished: %s is at step %d of %d. To train on, raise --max-steps.",
         *(resume.checkpoint.path, step, plan.config.max_steps),
     )
     return True

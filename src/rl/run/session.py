@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import uuid
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
@@ -15,12 +14,13 @@ from buffers.factory import build_buffer
 from orchestrator.batch_queue import BatchQueue
 from orchestrator.callbacks import Callbacks, RunControl
 from orchestrator.checkpoint.manager import CheckpointManager
-from orchestrator.client import InferenceClient, ServerInfo
+from orchestrator.client import ServerInfo
 from orchestrator.environments.loading import load_task
 from orchestrator.evaluation import Evaluator
 from orchestrator.grace import Grace, Interrupted
 from orchestrator.learner import Learner
 from orchestrator.loop import Orchestrator
+from orchestrator.observer import Observer
 from orchestrator.progress import Progress
 from orchestrator.rollouts import RolloutSampler
 from orchestrator.saver import Saver
@@ -34,10 +34,11 @@ from rl.run.folder import RunFolder
 from rl.run.inputs import Inputs
 from rl.run.plan import Plan
 from rl.run.record import PART, LaunchPart, LaunchRecord, describe_machine, read_sources
+from rl.run.serving import Serving
 from rl.run.signals import StopSignals
-from rl.server_process import ServerProcess
 from rl.settings.dump import saved_table, to_toml
-from rl.terminal import command_line, step_line
+from rl.terminal import command_line
+from rl.view.watch import watch_run
 from rlcore.errors import RunError, UserError
 from rlcore.records import Origin
 from rlcore.stateful import Stateful
@@ -53,7 +54,7 @@ class Session:
     inputs: Inputs
     source: ModelSource
     threads: Threads
-    server: ServerProcess | None
+    serving: Serving
     signals: StopSignals
     logs: Logs
 
@@ -66,7 +67,13 @@ class Session:
             loop = await self._build(record, cleanup)
             self.signals.arm(partial(asyncio.get_running_loop().call_soon_threadsafe, self._stop, loop))
             self._take_folder(record)
-            return await self._train(loop)
+            with watch_run(
+                self.plan.config, self.logs, run_id=record.run_id, step=loop.progress.step
+            ) as watch:
+                status = await self._train(loop, watch)
+                if status == 0:
+                    watch.on_finish(loop.progress.step)
+                return status
 
     async def _build(self, record: LaunchRecord, cleanup: AsyncExitStack) -> Orchestrator:
         config, settings = self.plan.config, self.plan.config.orchestrator
@@ -86,15 +93,16 @@ class Session:
             seed=config.seed,
             micro_batch_size=settings.micro_batch_size,
         )
-        client = self._client()
+        client = self.serving.client()
         cleanup.push_async_callback(client.close)
-        served = await self._connect(client)
+        served = await self.serving.connect(client)
         sampler = RolloutSampler(
             task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
         )
-        evaluator = settings.eval and Evaluator(
-            settings.eval, task, sampler, seed=config.seed, max_tokens=settings.sampling.max_tokens
-        )
+        evaluator = None
+        if settings.eval is not None:
+            max_tokens = settings.sampling.max_tokens
+            evaluator = Evaluator(settings.eval, task, sampler, seed=config.seed, max_tokens=max_tokens)
         queue = BatchQueue(settings, buffer, sampler, seed=config.seed, async_level=config.async_level)
         progress = Progress()
         launch = LaunchPart(config, record, progress)
@@ -127,10 +135,9 @@ class Session:
             evaluator=evaluator,
             callbacks=callbacks,
             control=control,
-            saver=Saver(manager, config.ckpt, callbacks, control),
+            saver=Saver(manager, config.ckpt, control),
             grace=Grace(self.plan.ckpt.grace, on_expiry=learner.cancel_step),
             log=self.folder.log,
-            show_step=lambda metrics: logger.info("%s", step_line(metrics, config.max_steps)),
             save_model=lambda: learner.save_model(
                 self.folder.model, partial(write_model_card, stages=launch.lineage())
             ),
@@ -145,26 +152,6 @@ class Session:
             sources=read_sources(self.plan.config, self.source.pin),
             machine=describe_machine(self.threads.trainer, self.threads.server),
         )
-
-    def _client(self) -> InferenceClient:
-        config, server = self.plan.config.orchestrator.client, self.server
-        return InferenceClient(
-            config,
-            base_url=server.base_url if server else str(config.base_url),
-            token=server.token if server else os.environ.get(config.api_key_var),
-            model=self.source.name,
-            death_notice=server.death_notice if server else lambda: None,
-        )
-
-    async def _connect(self, client: InferenceClient) -> ServerInfo:
-        if self.server is None:
-            logger.info("Waiting for the server at %s.", self.plan.config.orchestrator.client.base_url)
-        try:
-            return await client.connect()
-        except RunError:
-            if self.server and self.server.refusal:
-                raise UserError(self.server.refusal) from None
-            raise
 
     def _seq_len(self, served: ServerInfo) -> int:
         seq_len = self.plan.config.orchestrator.seq_len
@@ -233,9 +220,9 @@ class Session:
         )
         loop.grace.begin()
 
-    async def _train(self, loop: Orchestrator) -> int:
+    async def _train(self, loop: Orchestrator, observer: Observer) -> int:
         try:
-            await loop.run()
+            await loop.run(observer)
         except Interrupted:
             logger.warning("Stopped at step %d. %s", loop.progress.step, self._how_to_resume())
             return 128 + (self.signals.received or 0)
@@ -245,7 +232,6 @@ class Session:
             raise kind(f"{error}\n{self._how_to_resume()}".strip()) from error
         if loop.control.stop_reason and loop.progress.step < loop.max_steps:
             logger.info("Stopped early: %s.", loop.control.stop_reason)
-        logger.info("Finished at step %d. The model is in %s.", loop.progress.step, self.folder.model)
         return 0
 
     def _how_to_resume(self) -> str:

@@ -12,7 +12,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class StopSignals:
-    """Until `arm`, there is nothing to save, so a signal ends the process. After it, only a second Ctrl-C does."""
+    """Until `arm` there is nothing to save, so any signal quits. After it, only a second Ctrl-C does."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None

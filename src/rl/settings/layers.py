@@ -53,14 +53,14 @@ def get(table: Any, key: Key) -> Any:
 
 
 def merge(base: Table, over: Table, shape: Shape, key: Key = ()) -> Table:
-    """`over` on top of `base`, deeply. Where it changes a type, the keys of the old type alone are dropped."""
+    """`over` on top of `base`, deeply. Where it changes a type, the old type's own keys are dropped."""
     merged = _without_old_type(base, over, shape, key)
     for name, value in over.items():
         if isinstance(value, dict) and isinstance(merged.get(name), dict):
             merged[name] = merge(merged[name], value, shape.child(name), (*key, name))
         elif isinstance(value, dict) and isinstance(merged.get(name), list):
             raise UserError(
-                f"{'.'.join((*key, name))} is a list of tables, so a single table or key cannot be set over it. "
+                f"{'.'.join((*key, name))} is a list of tables, so no single key can be set in it. "
                 "Give the whole list."
             )
         else:
