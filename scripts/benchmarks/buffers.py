@@ -59,7 +59,6 @@ def measure(
     small_step, large_step = step_times(start_buffer(kind, few, from_scratch), buffer)
     write, pause = timed(buffer.snapshot)
     _, save = timed(lambda: write(Slot(checkpoint, "buffer")))
-    del buffer, write
     _, resume = timed(lambda: start_buffer(kind, many, from_scratch).load(checkpoint))
     times = {"start": start, "save": pause + save, "resume": resume}
     met = (

@@ -1,4 +1,4 @@
-"""The base of every buffer. It keeps the history, the held groups and the checkpoint; a subclass adds taste."""
+"""The base of every buffer. It keeps the history, the held groups and the checkpoint."""
 
 import copy
 import logging
@@ -54,8 +54,8 @@ class Candidate:
 class Buffer:
     """Draws problems in shuffled epochs and releases every group, until a subclass says otherwise.
 
-    Override `chance`, `observe` or `judge`. Declare `Options` for settings, which arrive as `self.options`,
-    and `State` for whatever must survive a resume, kept in `self.state`. Take random numbers from `self.rng`.
+    Override `chance`, `observe` or `judge`. Declare `Options` for settings (`self.options`) and `State` for
+    whatever must survive a resume (`self.state`). Take random numbers from `self.rng`.
     """
 
     class Options(BaseModel):
@@ -82,7 +82,7 @@ class Buffer:
         return None
 
     def __init__(self, options: Any, problems: ProblemSet, seed: int, stored: Origin | None) -> None:
-        """With `stored`, start from the dataset's history, and from those of its groups that fit that origin."""
+        """With `stored`, start from the dataset's history, and keep its groups that fit that origin."""
         self.options = options
         self.state = self.State()
         self.rng = random.Random(derive_seed(seed, "buffer"))
@@ -101,7 +101,7 @@ class Buffer:
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in ("options", "state", "rng"):
             raise UserError(
-                f"{type(self).__name__} sets self.{name}, which a resume would lose. Declare it in the class's "
+                f"{type(self).__name__} sets self.{name}, which a resume would lose. Declare it in "
                 f"State and use self.state.{name}, or call it self._{name} if it need not be saved."
             )
         super().__setattr__(name, value)

@@ -9,7 +9,7 @@ from rlcore.errors import UserError
 
 @dataclass(frozen=True)
 class Filter:
-    """A problem is kept if it passes every condition that is set. The fields are `rl buffer filter`'s flags."""
+    """A problem is kept if it passes every condition that is set. Each field is a flag."""
 
     drop_solved: bool = False
     solved_at: float | None = None

@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class History:
-    """Indexed by row. It is arrays, not records, so that a million problems start and copy in milliseconds."""
+    """Indexed by row. Arrays, not records, so that a million problems start and copy quickly."""
 
     attempts: NDArray[np.int64]
     mean: Floats

@@ -106,7 +106,7 @@ def _number_repeats(ids: pa.Array, repeated: NDArray[np.intp], content: pa.Array
 
 
 def _spell(cells: pa.Array) -> pa.Array:
-    """Each value as text that is the same in every file format: 7, 7.0 and "7" agree, and so do null and ""."""
+    """Values as text that is the same in every file format: 7, 7.0 and "7" agree, as do null and ""."""
     kind = cells.type
     if isinstance(kind, pa.JsonType):
         values = [None if text is None else _parse(text) for text in cells.storage.to_pylist()]

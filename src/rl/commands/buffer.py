@@ -62,7 +62,7 @@ def stats(path: Source, as_json: AsJson = False) -> None:
 @app.command()
 def show(
     path: Source,
-    limit: Annotated[int, typer.Option(min=0, help="How many problems to list; 0 lists all.")] = 20,
+    limit: Annotated[int | None, typer.Option(min=1, help="By default 20, or all under --json.")] = None,
     as_json: AsJson = False,
     drop_solved: DropSolved = False,
     solved_at: SolvedAt = None,
@@ -80,10 +80,11 @@ def show(
     )
     _, buffer = _open(path)
     rows = buffer.select(conditions).rows
-    for record in buffer.records(rows[: limit or None]):
+    listed = rows[: limit or (None if as_json else 20)]
+    for record in buffer.records(listed):
         terminal.show(json.dumps(record, default=str) if as_json else _describe_problem(record))
     if not as_json:
-        terminal.show(f"Showing {len(rows[: limit or None]):,} of {len(rows):,} matching problems.")
+        terminal.show(f"Showing {len(listed):,} of {len(rows):,} matching problems.")
 
 
 @app.command("filter")
