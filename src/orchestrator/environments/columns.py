@@ -100,32 +100,41 @@ def check_problems(
             raise _missing("answer", None, tuple(dataset.column_names))
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
-    for number, row in _doubtful_rows(dataset, places["prompt"]):
+    for number, row in _doubtful_rows(dataset, places["prompt"], numbers_will_do=False):
         try:
             _as_prompt(_first_value(row, places["prompt"]))
         except ValueError as error:
             raise UserError(f"{source}, data row {number}: {error}.") from error
-    for number, row in _doubtful_rows(dataset, places["answer"]) if answer_for else ():
+    for number, row in _doubtful_rows(dataset, places["answer"], numbers_will_do=True) if answer_for else ():
         if _is_blank(_first_value(row, places["answer"])):
             raise UserError(f"{source}, data row {number}: the answer is empty, and {answer_for} needs one.")
 
 
-def _doubtful_rows(dataset: Dataset, places: tuple[_Place, ...]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Every row, numbered from 1, but those that Arrow can tell hold ordinary text in the first place."""
+def _doubtful_rows(
+    dataset: Dataset, places: tuple[_Place, ...], *, numbers_will_do: bool
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Every row, numbered from 1, but those that Arrow can tell have an ordinary value in the best place."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     rows = dataset.with_format(None).select_columns(list(dict.fromkeys(place.column for place in places)))
     values = rows.with_format("arrow")[:][places[0].column]
-    if places[0].keys or not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
-        number = 0
-        for batch in rows.iter(1000):
-            for cells in zip(*batch.values(), strict=True):
-                yield (number := number + 1), dict(zip(batch, cells, strict=True))
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        doubtful = pc.or_(
+            pc.equal(pc.utf8_trim_whitespace(values), ""), pc.match_substring_regex(values, _STARTS_AS_CHAT)
+        )
+    elif numbers_will_do and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        doubtful = pc.is_null(values, nan_is_null=True)
+    else:
+        doubtful = None
+    if doubtful is None or places[0].keys:
+        cells = (
+            zip(batch, row, strict=True)
+            for batch in rows.iter(1000)
+            for row in zip(*batch.values(), strict=True)
+        )
+        yield from enumerate(map(dict, cells), 1)
         return
-    doubtful = pc.or_(
-        pc.equal(pc.utf8_trim_whitespace(values), ""), pc.match_substring_regex(values, _STARTS_AS_CHAT)
-    )
     for index in pc.indices_nonzero(pc.fill_null(doubtful, True)).to_pylist():
         yield index + 1, rows[index]
 

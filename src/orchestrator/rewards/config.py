@@ -66,8 +66,7 @@ class FunctionReward(BaseReward):
 
 def _as_table(value: Any) -> Any:
     if isinstance(value, dict) and "type" not in value:
-        implied = {"function": "function", "pattern": "regex", "base_url": "judge"}
-        return {"type": next((implied[key] for key in value if key in implied), "exact"), **value}
+        return {"type": "exact", **value}
     if not isinstance(value, str):
         return value
     if value in PLAIN_REWARDS:

@@ -58,12 +58,17 @@ def final_number(text: str) -> Fraction | None:
 
 
 def _marked_answer(text: str) -> str:
-    marked = {-1: text} | {match.start(): match[1] for match in _HASHES.finditer(text)}
+    marked = {-1: text} | {match.start(): _without_remark(match[1]) for match in _HASHES.finditer(text)}
     if (start := text.rfind("\\boxed{")) >= 0:
         marked[start] = _up_to_closing_brace(text[start + len("\\boxed{") :])
     if (start := text.rfind("<answer>")) >= 0:
         marked[start] = text[start + len("<answer>") :].partition("</answer>")[0]
     return marked[max(marked)]
+
+
+def _without_remark(line: str) -> str:
+    """`18` of `9 * 2 = 18 eggs in 2 days`."""
+    return re.split(r"(?<=\d)[%*.,]* (?:[A-Za-z]{2}|\()", line.rpartition("=")[2], maxsplit=1)[0]
 
 
 def _up_to_closing_brace(text: str) -> str:

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 import math_verify
-import sympy
-from sympy.parsing import sympy_parser
+import sympy  # type: ignore[import-untyped]
+from sympy.parsing import sympy_parser  # type: ignore[import-untyped]
 
 from orchestrator.rewards.answers import after_thinking, references
 

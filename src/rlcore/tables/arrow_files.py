@@ -10,6 +10,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.table import table_cast
+from pydantic_core import to_json
 
 from rlcore.errors import UserError
 from rlcore.tables.lines import MAX_COLUMNS, Row
@@ -17,7 +18,6 @@ from rlcore.tables.lines import MAX_COLUMNS, Row
 _BATCH_ROWS = 2048
 _NOTHING, _JSON = "null", "json"
 _PLAIN_KINDS = {str: "string", int: "int64", float: "float64", bool: "bool"}
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def decode_json_exactly() -> None:
@@ -91,5 +91,5 @@ def _feature(kind: str) -> Any:
 
 def _array(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
     if isinstance(arrow_type, pa.JsonType):
-        values = [None if value is None else _encode(value) for value in values]
+        values = [None if value is None else to_json(value) for value in values]
     return pa.array(values, arrow_type)

@@ -63,7 +63,7 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
     _, first_line = next(file.lines(), (0, ""))
     declared = re.fullmatch(r'"?sep=(.)"? *\n', first_line, re.IGNORECASE)
     separators = declared[1] if declared else dict.fromkeys(usual_separator + ",;\t|")
-    layouts = []
+    layouts: list[_Layout] = []
     for separator in separators:
         records: list[Record] = []
         # Under the wrong separator, quotes fall in the wrong places. Real mistakes come up later.
@@ -122,6 +122,7 @@ def _check_width(file: TextFile, record: Record, width: int, separator: str) -> 
     if len(record.cells) < width or any(record.cells[width:]):
         raise file.error(
             record.line,
-            f"the header has {width} columns, but this row has {len(record.cells)}. "
+            f"the header has {width} columns, but this row has {len(record.cells)}: "
+            f"{separator.join(record.cells)[:60]!r}. "
             f"Put a cell in double quotes if it holds {separator!r} or a line break.",
         )

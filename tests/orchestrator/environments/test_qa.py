@@ -82,7 +82,8 @@ def test_evaluation_can_have_a_split_of_its_own(tmp_path):
 
 def test_only_functions_count_as_the_users_code_and_arguments_survive_a_dump():
     args = QAArgs(
-        dataset_name="a.csv", reward=["math", "a.py:f", '{"function": "b:g", "weight": 2}', "regex:a:b"]
+        dataset_name="a.csv",
+        reward=["math", "a.py:f", '{"type": "function", "function": "b:g"}', "regex:a:b"],
     )
     assert args.user_code() == ["a.py:f", "b:g"]
     assert QAArgs(**args.model_dump()) == args

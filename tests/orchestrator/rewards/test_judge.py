@@ -33,7 +33,11 @@ class Parrot(BaseHTTPRequestHandler):
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
         server.seen = []
-        server.reward = {"base_url": f"http://127.0.0.1:{server.server_port}/v1", "model": "parrot"}
+        server.reward = {
+            "type": "judge",
+            "base_url": f"http://127.0.0.1:{server.server_port}/v1",
+            "model": "parrot",
+        }
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

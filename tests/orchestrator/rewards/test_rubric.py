@@ -29,7 +29,7 @@ def test_similarity_holds_for_long_texts():
 
 
 def test_a_pattern_must_occur_and_its_group_must_be_the_answer():
-    with open_rubric([{"pattern": "^Sure", "weight": 0.25}, r"regex:\(([A-D])\)"]) as rubric:
+    with open_rubric([{"type": "regex", "pattern": "^Sure", "weight": 0.25}, r"regex:\(([A-D])\)"]) as rubric:
         assert grade(rubric, "Sure: (B)", "(B), no, (C)", "Sure", answer="B") == [1.25, 0, 0.25]
 
 
@@ -38,7 +38,7 @@ def test_rewards_are_weighed_and_each_is_logged(tmp_path):
         tmp_path, "def grade(completion): return {'short': True, 'length': len(completion)}"
     )
     with open_rubric(
-        ["number", {"type": "number", "weight": 0}, {"function": grader, "weight": -0.5}]
+        ["number", {"type": "number", "weight": 0}, {"type": "function", "function": grader, "weight": -0.5}]
     ) as rubric:
         (score,) = asyncio.run(rubric.score([Attempt("Why?", "42", answer=42)]))
     assert score.reward == -0.5

@@ -17,6 +17,7 @@ AWKWARD = [
     {"prompt": "a", "answer": "007", "score": 1, "info": {"a": 0.3, "day": "2020-01-01"}},
     {"prompt": [{"role": "user", "content": "b"}], "answer": 7, "score": 0.5, "info": {"b": [1, "1", None]}},
     {"prompt": "42", "answer": "1e5", "score": 2**70, "info": {}},
+    {"prompt": "c", "answer": [1e22, 1.0, 5e-324], "score": float("inf"), "info": {"é": "\x00\n"}},
     {"prompt": "null", "answer": "2020-01-01", "score": True, "info": None},
 ]
 
