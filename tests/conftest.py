@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -15,3 +16,27 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import build_model
 
     return build_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def shared_server(tiny_model):
+    """The base URL of a real server in a thread. Every run begins by sending it that run's weights."""
+    from tests.support.server import running_server
+
+    with running_server(tiny_model) as base_url:
+        yield base_url
+
+
+@pytest.fixture
+def runner_for(tiny_model, tmp_path, monkeypatch):
+    """Makes a `Runner` that samples from the server at a base URL, or with None from an embedded one."""
+    from tests.support.runs import Runner, write_config
+
+    monkeypatch.setenv("RL_SERVER_TOKEN", "test-token")
+    names = (f"run{number}.toml" for number in itertools.count())
+    return lambda base_url: Runner(write_config(tmp_path / next(names), tiny_model, base_url), tmp_path)
+
+
+@pytest.fixture
+def run(runner_for, shared_server):
+    return runner_for(shared_server)

@@ -16,12 +16,13 @@ class Grace:
         self._seconds = seconds
         self._on_expiry = on_expiry
         self._expired = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
         self.has_begun = False
 
     def begin(self) -> None:
-        if not self.has_begun:
-            self.has_begun = True
-            asyncio.get_running_loop().call_later(self._seconds, self._expire)
+        """Safe in a signal handler. The flag is set at once, so that no further step starts."""
+        self.has_begun = True
+        self._loop.call_soon_threadsafe(self._loop.call_later, self._seconds, self._expire)
 
     async def allow(self, work: Coroutine[Any, Any, T]) -> T:
         """The result of `work`. If the grace runs out first, cancels it and raises `Interrupted`."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import uuid
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
@@ -65,7 +66,7 @@ class Session:
         async with AsyncExitStack() as cleanup:
             record = self._record()
             loop = await self._build(record, cleanup)
-            self.signals.arm(partial(asyncio.get_running_loop().call_soon_threadsafe, self._stop, loop))
+            self.signals.arm(partial(self._stop, loop.grace, asyncio.get_running_loop()))
             self._take_folder(record)
             with watch_run(
                 self.plan.config, self.logs, run_id=record.run_id, step=loop.progress.step
@@ -208,17 +209,14 @@ class Session:
         }
         self.folder.record_launch(to_toml(saved_table(config)), launch)
 
-    def _stop(self, loop: Orchestrator) -> None:
-        assert self.signals.received is not None
-        logger.warning(
-            "%s: saving when this step ends, or in %g s. Ctrl-C %s quits at once.",
-            *(
-                self.signals.received.name,
-                self.plan.ckpt.grace,
-                "again" if self.signals.received == 2 else "twice",
-            ),
+    def _stop(self, grace: Grace, event_loop: asyncio.AbstractEventLoop, received: signal.Signals) -> None:
+        grace.begin()
+        hint = "Ctrl-C again" if received == signal.SIGINT else "Ctrl-C twice"
+        notice = (
+            f"{received.name}: saving when this step ends, or in {self.plan.ckpt.grace:g} s. {hint} quits."
         )
-        loop.grace.begin()
+        # Not from the signal handler, which may have interrupted a write.
+        event_loop.call_soon_threadsafe(logger.warning, "%s", notice)
 
     async def _train(self, loop: Orchestrator, observer: Observer) -> int:
         try:

@@ -17,7 +17,7 @@ class StopSignals:
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self.before_quitting: Callable[[], None] = lambda: None
-        self._request_stop: Callable[[], object] | None = None
+        self._request_stop: Callable[[signal.Signals], None] | None = None
         self._interrupts = 0
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -34,7 +34,7 @@ class StopSignals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def arm(self, request_stop: Callable[[], object]) -> None:
+    def arm(self, request_stop: Callable[[signal.Signals], None]) -> None:
         self._request_stop = request_stop
         # Again, since a library that the user's code imported may have put in its own handlers.
         self._install()
@@ -50,7 +50,7 @@ class StopSignals:
         elif self.received is None:
             self.received = signal.Signals(number)
             with suppress(RuntimeError):  # The loop has closed, so the run is over already.
-                self._request_stop()
+                self._request_stop(self.received)
 
     def _quit(self, number: int) -> None:
         # Not by an exception: one raised inside an import or a finaliser can be swallowed.

@@ -1,0 +1,142 @@
+"""Whole runs of `rl` on the tiny model, and comparing a resumed one with its uninterrupted twin."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+
+from rl.cli import main
+
+PLUGINS = Path(__file__).parent / "plugins"
+LETTERS = str(PLUGINS / "letters.py")
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    output: str
+    folder: Path | None = None
+
+    def succeeded(self):
+        assert self.status == 0, self.output
+        return self
+
+    @property
+    def metrics(self):
+        return read_rows(self.folder / "metrics.jsonl")
+
+    @property
+    def saved_steps(self):
+        return sorted(int(path.name.removeprefix("step_")) for path in self.folder.glob("checkpoints/step_*"))
+
+    def rollouts(self, step):
+        return read_rows(self.folder / "rollouts" / f"step_{step}.jsonl")
+
+    def saved(self, step, name):
+        return json.loads((self.folder / "checkpoints" / f"step_{step}" / name).read_text())
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def rl(*args):
+    """The command, in this process."""
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        status = main([str(arg) for arg in args])
+    return Result(status, output.getvalue())
+
+
+def write_config(path, model, base_url=None):
+    """Two groups of four a step from five problems, so that an epoch ends inside batch 3."""
+    orchestrator = {
+        "batch_size": 8,
+        "rollouts_per_example": 4,
+        "seq_len": 128,
+        "environment": {"id": LETTERS},
+        "sampling": {"max_tokens": 4},
+        "client": {"base_url": base_url} if base_url else {},
+    }
+    table = {"model": {"name": str(model)}, "trainer": {"optim": {"lr": 0.003}}, "orchestrator": orchestrator}
+    path.write_text(tomli_w.dumps(table))
+    return path
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`runner("name", "--max-steps", 3)` trains into the folder `name`."""
+
+    config: Path
+    root: Path
+
+    def __call__(self, name, *flags):
+        result = rl(*self.args(name, *flags))
+        return Result(result.status, result.output, self.root / name)
+
+    def args(self, name, *flags):
+        return [f"@{self.config}", "--output-dir", str(self.root / name), *map(str, flags)]
+
+
+def callbacks(*tables):
+    """The flag for callbacks of plugins/hooks.py, given as (class name, options)."""
+    configs = [{"type": f"{PLUGINS / 'hooks.py'}:{name}", **options} for name, options in tables]
+    return "--orchestrator.callbacks", json.dumps(configs)
+
+
+def fingerprint(folder, step):
+    """All that must be equal between twins at `step`, by name."""
+    checkpoint = folder / "checkpoints" / f"step_{step}"
+    run_id = json.loads((checkpoint / "state/launch/state.json").read_text())["run_id"].encode()
+    # These name the run's folder, or hold checksums of files that name the run.
+    left_out = ("config.toml", "manifest.json", "state/launch/state.json")
+    files = {
+        path.relative_to(checkpoint).as_posix(): path for path in checkpoint.rglob("*") if path.is_file()
+    }
+    found = {
+        name: path.read_bytes().replace(run_id, b"") for name, path in files.items() if name not in left_out
+    }
+    found |= {f"rollouts/{path.name}": path.read_bytes() for path in folder.glob("rollouts/*.jsonl")}
+    found["final model"] = [path.read_bytes() for path in sorted(folder.glob("model/*.safetensors"))]
+    found["metrics"] = [
+        {key: value for key, value in row.items() if not key.startswith("time/")}
+        for row in read_rows(folder / "metrics.jsonl")
+    ]
+    return found
+
+
+def assert_twins(resumed, twin, step):
+    ours, theirs = fingerprint(resumed, step), fingerprint(twin, step)
+    assert ours["metrics"] == theirs["metrics"]
+    assert [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)] == []
+    assert any(row.get("grad_norm") for row in ours["metrics"]), "Twins that never trained prove nothing."
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "The deadline passed."
+        time.sleep(0.01)
+    return found
+
+
+@contextlib.contextmanager
+def launched(args, log, **options):
+    """`rl` as a real process, leading a process group of its own."""
+    with log.open("w") as output:
+        command = [str(Path(sys.executable).with_name("rl")), *args]
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.kill(process.pid, signal.SIGKILL)
+        process.wait(30)
