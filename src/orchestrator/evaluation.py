@@ -1,6 +1,7 @@
 """Measuring a policy on fixed problems with fixed seeds. It shares no state with training."""
 
 import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,8 @@ from orchestrator.rollouts import Sampler
 from rlcore.errors import UserError
 from rlcore.records import Group, Origin, Problem, RolloutRequest
 from rlcore.seeds import derive_seed
+
+logger = logging.getLogger(__name__)
 
 _ROLLOUTS_IN_PLAY = 512
 
@@ -73,6 +76,10 @@ class Evaluator:
             raise UserError(
                 "There is nothing to evaluate on: no problem is held out. "
                 "Set --orchestrator.eval.holdout 0.05, or give the environment an evaluation dataset."
+            )
+        if absent := [name for name in task.train.shares or () if name not in (problems.shares or ())]:
+            logger.warning(
+                "%s: nothing is held out, so there is no evaluation. See --eval.holdout.", ", ".join(absent)
             )
         self._config = config
         self._sampler = sampler

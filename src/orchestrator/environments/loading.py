@@ -141,7 +141,7 @@ def _read_mixed(
     row: Mapping[str, Any],
 ) -> Problem:
     """Show the environment its row as it gave it: without the label, and without the others' columns."""
-    name = row.get(ENVIRONMENT_COLUMN)
+    name = row.get(ENVIRONMENT_COLUMN, "")
     if name not in columns:
         raise UserError(
             f"Problem {problem_id} belongs to none of this run's environments ({', '.join(columns)}). "

@@ -96,7 +96,7 @@ def _with_one_type(tables: list[pa.Table], name: str) -> list[pa.Table]:
     kinds = [kind for kind in kinds if not pa.types.is_null(kind)]
     if all(kind == kinds[0] for kind in kinds):
         return tables
-    convert = (lambda cells: cells.cast(pa.large_string())) if all(map(is_text, kinds)) else _as_json
+    convert = _as_text if all(map(is_text, kinds)) else _as_json
     try:
         return [
             table.set_column(table.column_names.index(name), name, convert(table[name]))
@@ -108,6 +108,10 @@ def _with_one_type(tables: list[pa.Table], name: str) -> list[pa.Table]:
         raise UserError(
             f"The environments' {name!r} columns cannot be joined: {error}. Rename one."
         ) from error
+
+
+def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return cells.cast(pa.large_string())
 
 
 def _as_json(cells: pa.ChunkedArray) -> pa.ChunkedArray:
