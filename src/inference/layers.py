@@ -89,9 +89,13 @@ def make_invariant(model: nn.Module) -> dict[str, Linear]:
             model.set_submodule(path, swapped[name])
         elif isinstance(module, _ACTIVATIONS):
             _wrap(module, _in_whole_vectors)
-        elif type(module).__name__.endswith("Norm") and any(p.is_cuda for p in module.parameters()):
+        elif type(module).__name__.endswith("Norm"):
             # On a GPU, the order of a sum within a row depends on the number of rows.
-            _wrap(module, _in_tiles)
+            if any(weight.is_cuda for weight in module.parameters()):
+                _wrap(module, _in_tiles)
+        elif not isinstance(module, nn.Embedding) and any(w.ndim > 1 for w in module.parameters(False)):
+            # Such as experts, whose row counts vary in more ways than one trial can show.
+            raise NotImplementedError(f"{path} multiplies by a matrix of its own")
     return swapped
 
 

@@ -25,7 +25,7 @@ LONG_ROPE = {
     "long_factor": [4.0] * 4,
     "original_max_position_embeddings": 64,
 }
-# Name: architecture, settings, and whether it must be batched (None: that depends on the machine's kernels).
+# Name: architecture, settings, and whether it must be batched.
 MODELS = {
     "llama": ("llama", {"attention_bias": True}, True),
     "qwen3": ("qwen3", {}, True),
@@ -41,7 +41,7 @@ MODELS = {
         {**LLAMA, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
         False,
     ),
-    "experts": ("mixtral", {**LLAMA, "num_local_experts": 4}, None),
+    "experts": ("mixtral", {**LLAMA, "num_local_experts": 4}, False),
 }
 
 
@@ -110,7 +110,7 @@ def test_logprobs_match_a_plain_forward_pass_before_and_after_an_update(tmp_path
         for length, temperature in [(3, 0.6), (62, 1.0), (140, 1.3)]
     ]
     with start(old) as engine:
-        assert MODELS[name][2] in (None, isinstance(engine.model.runner, BatchedRunner))
+        assert isinstance(engine.model.runner, BatchedRunner) == MODELS[name][2]
         assert engine.model.deterministic
         assert_matches_forward_pass(old, orders, sample(engine, orders))
         if name != "long rope":  # Which starts again when it passes its short length.
