@@ -31,7 +31,7 @@ GROUPS, ROLLOUTS = 32, 8
 def main() -> bool:
     """Print the figures, and say whether every target was met."""
     with tempfile.TemporaryDirectory() as scratch:
-        met = scale(Path(scratch))
+        met = scale(Path(scratch)) & chat_scale(Path(scratch))
     return adaptive() and met
 
 
@@ -48,6 +48,14 @@ def scale(folder: Path) -> bool:
         with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
             met &= measure(name, kind, few, many, from_scratch, Path(checkpoint), one_pass)
     return met
+
+
+def chat_scale(folder: Path) -> bool:
+    """Nested values from a JSONL file are held as JSON text, which has to be parsed for the ids."""
+    small, large = (make_problems(size, folder / f"chats-{size}", chat=True) for size in (SMALL, LARGE))
+    _, one_pass = timed(lambda: sum(1 for _ in large))
+    print(f"The same with chat prompts in a JSON column. One plain pass takes {one_pass:.1f} s.")
+    return measure("difficulty-pool", "difficulty-pool", small, large, True, folder / "checkpoint", one_pass)
 
 
 def measure(
@@ -91,9 +99,12 @@ def adaptive() -> bool:
     return ratio <= 0.5
 
 
-def make_problems(size: int, folder: Path) -> Dataset:
+def make_problems(size: int, folder: Path, chat: bool = False) -> Dataset:
     numbers = pa.array(np.arange(size)).cast(pa.string())
     prompts = pc.binary_join_element_wise("A train leaves the station at noon. " * 5, numbers, "")
+    if chat:
+        opening = '[{"role":"system","content":"Be brief."},{"role":"user","content":"'
+        prompts = pc.binary_join_element_wise(opening, prompts, '"}]', "").cast(pa.json_())
     rates = np.random.default_rng(0).choice([0.0, 0.3, 0.5, 0.7, 1.0], size)
     table = pa.table({"prompt": prompts, "answer": numbers, "rate": rates})
     return on_disk(Rows.whole(Dataset(table, fingerprint="benchmark")), folder)

@@ -294,6 +294,6 @@ def _fits(made: Origin, run: Origin) -> bool:
 def _note_ignored_history(dataset: Dataset) -> None:
     if names := history_columns(dataset):
         log.info(
-            "A new buffer ignores the dataset's history (%s). To start from it, pass --no-buffer.from-scratch.",
+            "A new buffer ignores the dataset's history (%s). To use it, pass --no-buffer.from-scratch.",
             ", ".join(names),
         )

@@ -1,8 +1,6 @@
 """Problem ids: the `problem_id` or `id` column, else a hash of the row's content. Never a row number."""
 
-import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +9,9 @@ import xxhash
 from datasets import Dataset
 from numpy.typing import NDArray
 
-from buffers.arrow import column, is_list, is_text, windows
+from buffers.arrow import column, windows
 from buffers.columns import user_columns
-
-# Content is spelled with ASCII's separators, which need no escaping and so can be joined in bulk.
-_NAME, _FIELD, _ITEM = "\x1f", "\x1e", "\x1d"
+from buffers.spelling import spell_column, spell_fields
 
 
 def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
@@ -32,11 +28,6 @@ def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
     if len(repeated := _repeated_rows(ids)):
         ids = _number_repeats(ids, repeated, _content_hashes(dataset) if content is None else content)
     return pa.chunked_array([ids])
-
-
-def spell_column(cells: pa.ChunkedArray) -> pa.Array:
-    """A column of any type as text, with null for what is empty."""
-    return _join([_spell(chunk) for chunk in cells.chunks])
 
 
 class IdIndex:
@@ -65,19 +56,15 @@ def _hashes(texts: pa.Array) -> NDArray[np.uint64]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, _bytes(texts)), np.uint64, len(texts))
 
 
-def _join(texts: list[pa.Array]) -> pa.Array:
-    return pa.concat_arrays(texts) if texts else pa.array([], pa.string())
-
-
 def _content_hashes(dataset: Dataset) -> pa.Array:
     names = user_columns(dataset)
     if not names:
         return pa.repeat(xxhash.xxh3_64_hexdigest(b""), len(dataset))
     hashes = []
     for window in windows(dataset, list(names)):
-        rows = _spell_fields({name: window.column(stored) for stored, name in names.items()}).fill_null("")
+        rows = spell_fields({name: window.column(stored) for stored, name in names.items()}).fill_null("")
         hashes.append(pa.array(list(map(xxhash.xxh3_64_hexdigest, _bytes(rows))), pa.string()))
-    return _join(hashes)
+    return pa.chunked_array(hashes, pa.string()).combine_chunks()
 
 
 def _repeated_rows(ids: pa.Array) -> NDArray[np.intp]:
@@ -103,58 +90,3 @@ def _number_repeats(ids: pa.Array, repeated: NDArray[np.intp], content: pa.Array
     positions = np.arange(len(ids))
     positions[rows["row"].to_numpy()] = len(ids) + np.arange(len(numbered))
     return pa.concat_arrays([ids, pa.array(numbered, pa.string())]).take(positions)
-
-
-def _spell(cells: pa.Array) -> pa.Array:
-    """Values as text that is the same in every file format: 7, 7.0 and "7" agree, as do null and ""."""
-    kind = cells.type
-    if isinstance(kind, pa.JsonType):
-        values = [None if text is None else _parse(text) for text in cells.storage.to_pylist()]
-        texts = pa.array([_spell_value(value) for value in values], pa.string())
-    elif isinstance(kind, pa.BaseExtensionType):
-        return _spell(cells.storage)
-    elif pa.types.is_dictionary(kind):
-        return _spell(cells.dictionary_decode())
-    elif pa.types.is_struct(kind) and kind.num_fields:
-        texts = _spell_fields(dict(zip(kind.names, cells.flatten(), strict=True)))
-    elif is_list(kind):
-        offsets = np.append(0, pc.list_value_length(cells).fill_null(0).to_numpy().cumsum())
-        items = pc.binary_join_element_wise(_spell(cells.flatten()).fill_null(""), _ITEM, "")
-        texts = pc.binary_join(pa.ListArray.from_arrays(offsets, items), "")
-    elif is_text(kind) or pa.types.is_primitive(kind) or pa.types.is_decimal(kind):
-        texts = cells.cast(pa.string())
-    else:
-        texts = pa.array([_spell_value(value) for value in cells.to_pylist()], pa.string())
-    return pc.if_else(pc.equal(texts, ""), None, texts)
-
-
-def _spell_fields(fields: Mapping[str, pa.Array]) -> pa.Array:
-    """Absent fields are left out, since formats differ in whether they pad with nulls."""
-    parts = [
-        pc.binary_join_element_wise(name + _NAME, _spell(fields[name]), _FIELD, "").fill_null("")
-        for name in sorted(fields)
-    ]
-    return pc.binary_join_element_wise(*parts, "")
-
-
-def _parse(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
-
-
-def _spell_value(value: Any) -> str:
-    """What `_spell` makes of a value, for those that Arrow holds as JSON."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict):
-        spelled = ((name, _spell_value(value[name])) for name in sorted(value))
-        return "".join([f"{name}{_NAME}{text}{_FIELD}" for name, text in spelled if text])
-    if isinstance(value, list | tuple):
-        return "".join([_spell_value(item) + _ITEM for item in value])
-    if isinstance(value, bool | float):
-        return str(pa.scalar(value).cast(pa.string()))
-    if isinstance(value, bytes):
-        return xxhash.xxh3_128_hexdigest(value)
-    return "" if value is None else str(value)

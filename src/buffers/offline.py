@@ -16,8 +16,9 @@ from buffers.builtin import difficulties
 from buffers.columns import user_columns
 from buffers.config import DIFFICULTIES, DifficultyPoolConfig
 from buffers.filters import Filter
-from buffers.ids import problem_ids, spell_column
+from buffers.ids import problem_ids
 from buffers.reading import read_groups, read_history, require_history
+from buffers.spelling import spell_column
 from rlcore.errors import UserError, suggest
 
 Mask = NDArray[np.bool_]
@@ -114,7 +115,8 @@ class StoredBuffer:
 
     def _solved(self, conditions: Filter) -> Mask:
         bar = (1.0 if conditions.solved_at is None else conditions.solved_at) - _TOLERANCE
-        return np.all([self._history.latest(back) >= bar for back in range(conditions.last or 1)], axis=0)
+        reached = [self._history.latest(back) >= bar for back in range(conditions.last or 1)]
+        return np.asarray(np.all(reached, axis=0))
 
     def _has_task(self, wanted: list[str]) -> Mask:
         if "task" not in self.dataset.column_names:

@@ -85,7 +85,7 @@ def write_folder(rows: Rows, folder: Path) -> None:
     with (folder / _DATA_FILE).open("wb") as file, pa.ipc.new_stream(file, features.arrow_schema) as stream:
         for batch in rows.batches():
             stream.write_batch(batch)
-    state = {
+    state: dict[str, object] = {
         "_data_files": [{"filename": _DATA_FILE}],
         "_fingerprint": _checksum(folder / _DATA_FILE),
         "_format_columns": None,
