@@ -37,6 +37,7 @@ class ReverseTextArgs(Config):
         description="A file, folder or hub dataset with the text in `prompt`; else generated.",
     )
     dataset_split: str | None = Field(None, description="The split of that dataset to train on.")
+    eval_dataset_name: str | None = Field(None, min_length=1, description="Another dataset to evaluate on.")
 
 
 class ReverseTextConfig(_Common):

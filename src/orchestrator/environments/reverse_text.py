@@ -47,6 +47,8 @@ class ReverseText(Environment):
 
     def eval_dataset(self) -> Dataset | None:
         """Always the same generated problems, if training is on generated ones, as from an earlier buffer."""
+        if self._args.eval_dataset_name is not None:
+            return self._read(self._args.eval_dataset_name, None)
         seen = set()
         for row in self._training if self._args.dataset_name is not None else ():
             words = str(read_problem("", row).prompt).split()
@@ -74,12 +76,15 @@ class ReverseText(Environment):
         given, wanted = (str(text).strip().lower() for text in (episode.completion, episode.problem.answer))
         return SequenceMatcher(None, given, wanted, autojunk=False).ratio()
 
+    def _read(self, name: str, split: str | None) -> Dataset:
+        dataset = own_rows(read_table(name, split), self._name)
+        check_problems(dataset, name)
+        return dataset
+
     @cached_property
     def _training(self) -> Dataset:
         if self._args.dataset_name is not None:
-            dataset = own_rows(read_table(self._args.dataset_name, self._args.dataset_split), self._name)
-            check_problems(dataset, self._args.dataset_name)
-            return dataset
+            return self._read(self._args.dataset_name, self._args.dataset_split)
         # No `answer` column: it would be wrong in a later stage that reverses another unit.
         texts = islice(_generated_texts(), HELD_OUT_PROBLEMS, HELD_OUT_PROBLEMS + TRAINING_PROBLEMS)
         return Dataset.from_dict({"prompt": list(texts)})

@@ -56,6 +56,9 @@ def test_a_held_out_text_that_the_dataset_trains_on_is_no_longer_held_out(tmp_pa
 def test_other_texts_are_not_evaluated_on_generated_nouns(tmp_path):
     (tmp_path / "texts.csv").write_text("prompt\nto be or not to be\n")
     assert task_of({"args": {"dataset_name": str(tmp_path / "texts.csv")}}).held_out is None
+    (tmp_path / "test.csv").write_text("prompt\nthat is the question\n")
+    args = {"dataset_name": str(tmp_path / "texts.csv"), "eval_dataset_name": str(tmp_path / "test.csv")}
+    assert prompts(task_of({"args": args}).held_out) == ["that is the question"]
 
 
 def test_a_split_without_a_dataset_is_refused():
