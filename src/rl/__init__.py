@@ -18,9 +18,12 @@ _EXPORTS = {
     "Rollout": "rlcore.records",
     "RolloutRequest": "orchestrator.standalone",
     "RunControl": "orchestrator.callbacks",
+    "RunError": "rlcore.errors",
     "Score": "orchestrator.environments.base",
+    "UserError": "rlcore.errors",
     "load_environment": "orchestrator.standalone",
     "run_rollouts": "orchestrator.standalone",
+    "train": "rl.api",
 }
 
 if TYPE_CHECKING:
@@ -33,6 +36,9 @@ if TYPE_CHECKING:
     from orchestrator.standalone import RolloutRequest as RolloutRequest
     from orchestrator.standalone import load_environment as load_environment
     from orchestrator.standalone import run_rollouts as run_rollouts
+    from rl.api import train as train
+    from rlcore.errors import RunError as RunError
+    from rlcore.errors import UserError as UserError
     from rlcore.records import Group as Group
     from rlcore.records import Problem as Problem
     from rlcore.records import Rollout as Rollout
