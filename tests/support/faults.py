@@ -6,7 +6,7 @@ import random
 
 
 def intercepting(handle):
-    """`await handle(body, app)` sees each completion request. A (status, JSON) that it returns is the answer."""
+    """`await handle(body, app)` sees each completion request, and may answer with (status, JSON)."""
 
     def wrap(app):
         async def wrapped(scope, receive, send):

@@ -13,6 +13,7 @@ from orchestrator.checkpoint.store import Checkpoint, CheckpointStore, find_chec
 from rl.config import RunConfig
 from rl.run.record import LaunchRecord
 from rl.run.sources import Setting, rewrite
+from rl.settings.dump import saved_table
 from rl.settings.layers import Layer, read_layer
 from rl.settings.resolve import Layers, merge_layers, resolve_layers
 from rl.settings.validation import build
@@ -83,6 +84,16 @@ def make_plan(layers: Layers, where: Whereabouts, *, trust_code: bool) -> Plan:
         own = config.ckpt.model_copy(update={"skip_buffer": False, "skip_optimizer": False})
         config = config.model_copy(update={"ckpt": own})
     return Plan(rewrite(config, lambda setting: _relocate(setting, resume, where.folder)), layers, resume)
+
+
+def inherit_config(earlier: Resume, overrides: Sequence[Layer], *, trust_code: bool) -> Layer:
+    """Another run's config, as the base of a new run's."""
+    if not trust_code:
+        _refuse_unnamed_code(
+            resolve_layers(Layers([earlier.saved_layer], overrides)).config, overrides, earlier
+        )
+    config = rewrite(earlier.saved_config, lambda setting: _relocate(setting, earlier, Path()))
+    return Layer(earlier.saved_layer.source, saved_table(config))
 
 
 def _find_resume(where: Whereabouts) -> Resume | None:

@@ -1,0 +1,81 @@
+"""`rl stage`: filter a run's buffer, and start a new run from it and from that run's weights."""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from buffers.filters import Filter
+from rl.commands import buffer
+from rl.terminal import show
+from rlcore.errors import UserError
+
+
+def stage(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    output_dir: Annotated[Path, typer.Option(help="The new run's folder.")],
+    drop_solved: buffer.DropSolved = False,
+    solved_at: buffer.SolvedAt = None,
+    last: buffer.Last = None,
+    min_reward: buffer.MinReward = None,
+    max_reward: buffer.MaxReward = None,
+    min_attempts: buffer.MinAttempts = None,
+    max_attempts: buffer.MaxAttempts = None,
+    difficulty: buffer.Difficulties = None,
+    task: buffer.Tasks = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that RUN's config names.")
+    ] = False,
+) -> None:
+    """Start a new run from RUN's weights and filtered problems.
+
+    Its settings are RUN's, unless @files are given. Any flag of `rl --help` may follow.
+    """
+    from orchestrator.checkpoint.store import Checkpoint, find_checkpoint
+    from rl.run.launch import launch
+    from rl.run.plan import Resume, inherit_config
+    from rl.run.sources import digest
+    from rl.settings.resolve import read_layers, resolve_layers
+
+    conditions = Filter(
+        drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
+    )
+    path = find_checkpoint(Path(run).expanduser())
+    if path is None:
+        raise UserError(
+            f"{run} is not a checkpoint, nor a run that has one. A stage starts from a run with --ckpt."
+        )
+    earlier = Resume(Checkpoint.open(path), is_own=False)
+    given = read_layers([*context.args, "--output-dir", str(output_dir)])
+    files = given.files or [inherit_config(earlier, given.overrides, trust_code=trust_code)]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        filtered = buffer.filter_buffer(str(path), Path(scratch) / "problems", conditions)
+        kept = output_dir.expanduser() / "inputs" / digest(filtered.out)[:12] / "problems"
+        hand_over = read_layers(
+            [*buffer.next_stage_args(replace(filtered, out=kept))[1:], "--no-model.revision"]
+        )
+        layers = replace(given, files=files, overrides=[*hand_over.overrides, *given.overrides])
+        config = resolve_layers(layers).config
+        if not kept.exists():
+            _move_whole(filtered.out, kept)
+
+    show(
+        f"{filtered.summary()}\n"
+        f"Carried over from step {earlier.checkpoint.step} ({path}): the weights, the kept problems with their "
+        f"history{'' if given.files else ', the settings'}.\n"
+        f"Starting anew: the step count (1 to {config.max_steps}), the optimizer, the warm-up and decay, "
+        "and the KL reference, which is now those weights."
+    )
+    raise typer.Exit(launch(layers, context.obj, trust_code=trust_code))
+
+
+def _move_whole(source: Path, target: Path) -> None:
+    """In two moves, since the first may cross file systems and be killed half-way."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as near:
+        Path(shutil.move(source, near)).rename(target)

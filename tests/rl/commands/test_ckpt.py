@@ -1,0 +1,39 @@
+import json
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.runs import rl
+
+
+def test_list_verify_and_export(run):
+    result = run("run", "--max-steps", 3, "--ckpt.interval", 1, "--eval.interval", 1).succeeded()
+    folder, out = result.folder, run.root / "best"
+    listed = [
+        json.loads(line) for line in rl("ckpt", "list", folder, "--json").succeeded().output.splitlines()
+    ]
+    assert [(row["step"], row["eval_reward"]) for row in listed] == [
+        (row["step"], row["eval/reward/mean"]) for row in result.metrics[1:]
+    ]
+    best = max(listed, key=lambda row: (row["eval_reward"], row["step"]))["step"]
+
+    rl("ckpt", "export", folder, out, "--step", "best", "--dtype", "bfloat16").succeeded()
+    saved = load_file(folder / f"checkpoints/step_{best}/model/model.safetensors")
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert all(torch.equal(value, saved[name].bfloat16()) for name, value in model.named_parameters())
+    assert AutoTokenizer.from_pretrained(out).chat_template
+    card = (out / "README.md").read_text()
+    assert f"| `letters.py` | {best} |" in card
+    assert str(run.root.parent) not in card
+    for refused in (
+        ["export", folder, out],
+        ["export", folder, run.root / "new", "--step", "9"],
+        ["list", out],
+    ):
+        assert rl("ckpt", *refused).status == 2
+
+    rl("ckpt", "verify", folder).succeeded()
+    (folder / "checkpoints/step_2/progress.json").write_text("{}")
+    damaged = rl("ckpt", "verify", folder)
+    assert (damaged.status, "step_2 is damaged: progress.json" in damaged.output) == (1, True)
