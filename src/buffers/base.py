@@ -85,7 +85,6 @@ class Buffer:
         """With `stored`, start from the dataset's history, and keep its groups that fit that origin."""
         self.options = options
         self.state = self.State()
-        self.rng = random.Random(derive_seed(seed, "buffer"))
         self._tallies = Tallies()
         self._held: deque[Group] = deque()
         self._catalog = Catalog(problems)
@@ -97,6 +96,8 @@ class Buffer:
             require_history(problems.dataset, "Leave out --no-buffer.from-scratch to start without one.")
             self._begin(*read_history(problems.dataset), DeckState.fresh(size))
             self._adopt_groups(stored)
+        # With the history in the seed, a later stage does not open with the draws of the one before.
+        self.rng = random.Random(derive_seed(seed, "buffer", int(self._history.attempts.sum())))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and name not in ("options", "state", "rng"):

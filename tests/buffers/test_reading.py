@@ -95,3 +95,12 @@ def test_the_users_columns_with_reserved_names_are_kept_and_read_under_their_own
     second = buffer_of(load_from_disk(tmp_path / "one" / "buffer"), from_scratch=False)
     assert buffer.sample_problems(1)[0].info == second.sample_problems(1)[0].info == dataset[0]
     assert list(saved_rows(second, tmp_path / "two").values()) == [row]
+
+
+def test_a_later_stage_with_the_same_seed_draws_in_another_order(tmp_path):
+    first = buffer_of(dataset_of(50))
+    drawn = [problem.id for problem in first.sample_problems(5)]
+    first.update([group_of(problem_id, [0.5]) for problem_id in drawn])
+    first.save(tmp_path)
+    second = buffer_of(load_from_disk(tmp_path / "buffer"), from_scratch=False)
+    assert [problem.id for problem in second.sample_problems(5)] != drawn
