@@ -31,9 +31,9 @@ def build_environment(config: EnvironmentConfig) -> Environment:
 
         return ReverseText(config.args, environment_name(config))
     if isinstance(config, QAConfig):
-        from orchestrator.environments.named_qa import NamedQA
+        from orchestrator.environments.qa import QAEnvironment
 
-        return NamedQA(config.args, environment_name(config))
+        return QAEnvironment(config.args, environment_name(config))
     if isinstance(config, VerifiersConfig):
         from orchestrator.environments.verifiers_adapter import load_verifiers
 

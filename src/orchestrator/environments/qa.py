@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.environments.base import Environment, Episode, Score
 from orchestrator.environments.columns import Columns, check_problems, read_problem, user_columns
+from orchestrator.environments.mixing import own_rows
 from orchestrator.environments.qa_config import QAArgs
 from orchestrator.rewards.functions import Attempt, GraderError
 from orchestrator.rewards.rubric import Rubric
@@ -25,8 +26,9 @@ class _TableProblem(Problem):
 
 
 class QAEnvironment(Environment):
-    def __init__(self, args: QAArgs) -> None:
+    def __init__(self, args: QAArgs, name: str = "qa") -> None:
         self._args = args
+        self._name = name
         self._columns = columns_of(args)
         self._rubric = Rubric(args.reward, workers=args.reward_workers, timeout=args.reward_timeout)
 
@@ -69,7 +71,8 @@ class QAEnvironment(Environment):
         self._rubric.close()
 
     def _read(self, name: str, split: str | None, subset: str | None) -> Dataset:
-        dataset = read_table(name, split, subset=subset)
+        # Before the checks: in a buffer of several environments, the others' rows may have no answer.
+        dataset = own_rows(read_table(name, split, subset=subset), self._name)
         check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
         self._rubric.check_arguments(user_columns(dict.fromkeys(dataset.column_names)))
         return dataset
