@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import tomli_w
 
 from rl.cli import main
@@ -140,3 +141,19 @@ def launched(args, log, **options):
         if process.poll() is None:
             os.kill(process.pid, signal.SIGKILL)
         process.wait(30)
+
+
+def server_of(process):
+    """The launcher's embedded server, if it has a live one."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children():
+            if not is_gone(child) and "server_child" in " ".join(child.cmdline()):
+                return child
+    return None
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

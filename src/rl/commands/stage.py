@@ -66,8 +66,8 @@ def stage(
 
     show(
         f"{filtered.summary()}\n"
-        f"Carried over from step {earlier.checkpoint.step} ({path}): the weights, the kept problems with their "
-        f"history{'' if given.files else ', the settings'}.\n"
+        f"Carried over from step {earlier.checkpoint.step} ({path}): the weights, "
+        f"the kept problems with their history{'' if given.files else ', the settings'}.\n"
         f"Starting anew: the step count (1 to {config.max_steps}), the optimizer, the warm-up and decay, "
         "and the KL reference, which is now those weights."
     )

@@ -30,7 +30,7 @@ def _groups(
     for name in dict.fromkeys(name for model in variants for name in model.model_fields):
         fields = {model: model.model_fields[name] for model in variants if name in model.model_fields}
         shape = Shape.of(*(field.annotation for field in fields.values()))
-        if not shape.variants or shape.is_optional or shape.items.options:
+        if not shape.variants or any(option not in shape.variants for option in shape.options):
             owners = [labels[model] for model in fields] if len(fields) < len(variants) else []
             lines.append(_describe((*key, name), list(fields.values()), shape, owners, width))
         if shape.variants:

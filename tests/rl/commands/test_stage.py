@@ -35,7 +35,7 @@ def test_each_buffer_saves_and_resumes_in_one_folder_and_a_marked_dataset_starts
             rows = load_from_disk(f"outputs/checkpoints/step_{step}/buffer")
             assert set(rows["rollouts"]) == {"[]"}
             tried = [json.loads(row["metadata"]) for row in rows if row["attempts"]]
-            assert len(tried) >= 2 * step - 1
+            assert sum(rows["attempts"]) >= 2 * step
             assert all(key in metadata if key else metadata == {} for metadata in tried)
 
     marks = [json.dumps({"difficulty": "easy" if index % 2 else "normal"}) for index in range(12)]

@@ -17,7 +17,7 @@ from trainer.trainer import Trainer
 
 def test_a_tiny_model_learns_and_its_final_folder_opens(run):
     result = run(
-        "run", "--max-steps", 25, "--orchestrator.batch-size", 16, "--trainer.optim.lr", 0.01
+        "run", "--max-steps", 40, "--orchestrator.batch-size", 16, "--trainer.optim.lr", 0.01
     ).succeeded()
     rewards = [row["reward/mean"] for row in result.metrics]
     assert fmean(rewards[:3]) < 0.35

@@ -4,11 +4,13 @@ import os
 import re
 import shlex
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.support.runs import Result, assert_twins, callbacks, launched, rl, wait_for
+from tests.support.runs import Result, assert_twins, callbacks, is_gone, launched, rl, server_of, wait_for
 
 FLAGS = ["--max-steps", 5, "--trainer.threads", 1, "--inference.threads", 1]
 
@@ -21,19 +23,6 @@ def embedded(runner_for):
 def pause(folder):
     wait_for((folder / "paused").exists)
     return folder / "paused"
-
-
-def server_of(process):
-    return next(
-        child for child in psutil.Process(process.pid).children() if "server_child" in str(child.cmdline())
-    )
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def finish_beside_the_twin(run, hooks):
@@ -103,3 +92,12 @@ def test_a_dead_server_is_restarted_with_the_right_weights_up_to_the_limit(embed
     flags = [*FLAGS[:2], "--async-level", 0, *callbacks(("PauseAt", {}))]
     resumed = run("run", *flags, "--ckpt.resume-step", 3).succeeded()
     assert_twins(resumed.folder, run("twin", *flags, "--ckpt").folder, 5)
+
+
+def test_a_short_round_of_chaos_finds_no_difference():
+    script = Path(__file__).parents[3] / "scripts" / "chaos.py"
+    done = subprocess.run(
+        [sys.executable, script, "--kills", "3", "--seed", "1"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "3 kills, no difference" in done.stdout
