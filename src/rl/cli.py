@@ -1,14 +1,12 @@
 """The `rl` command: picks a subcommand, and turns failures into a message and an exit status."""
 
 import importlib
-import importlib.metadata
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-
-import typer
+from typing import Any
 
 from rl.logs import Logs, capture_logs
 from rl.terminal import command_name, show
@@ -17,11 +15,13 @@ from rlcore.errors import RunError, UserError, suggest
 logger = logging.getLogger(__name__)
 
 COMMANDS = {
+    "init": "Write a small project that trains on a CPU, to start from.",
     "problems": "Show the problems that a data file holds.",
     "eval": "Measure a model, a checkpoint or an endpoint on held-out problems.",
     "buffer": "Inspect and filter a saved buffer: stats, show, filter.",
     "stage": "Start a new run from an earlier one's weights and filtered buffer.",
     "ckpt": "Work with checkpoints: list, verify, export.",
+    "report": "Write one HTML page of curves, evaluations and rollouts.",
     "serve": "Run the OpenAI-compatible server on its own.",
 }
 # These read the flags of a config table themselves, from the words that typer leaves.
@@ -29,7 +29,7 @@ _TAKE_CONFIG_FLAGS = ("train", "eval", "stage", "serve")
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    prepare_process()
     with capture_logs() as logs:
         try:
             return _dispatch(list(sys.argv[1:] if args is None else args), logs)
@@ -48,10 +48,16 @@ def main(args: Sequence[str] | None = None) -> int:
             logger.exception("rl failed unexpectedly.")
             return 1
         finally:
-            _survive_closed_pipes()
+            survive_closed_pipes()
+
+
+def prepare_process() -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 def _dispatch(args: list[str], logs: Logs) -> int:
+    if args and args[0].partition("=")[0] in ("--completion", "--complete"):
+        return _complete(args)
     if args and args[0] in COMMANDS:
         return _invoke(args[0], args[1:], logs)
     if not args or "--help" in args or args == ["-h"]:
@@ -60,7 +66,9 @@ def _dispatch(args: list[str], logs: Logs) -> int:
         print_help(COMMANDS)
         return 0 if args else 2
     if args == ["--version"]:
-        show(f"rl {importlib.metadata.version('rl-orchestrator')}")
+        from importlib.metadata import version
+
+        show(f"rl {version('rl-orchestrator')}")
         return 0
     if args[0].isidentifier():
         hint = " To train, give just the flags." if args[0] == "train" else suggest(args[0], COMMANDS)
@@ -68,8 +76,27 @@ def _dispatch(args: list[str], logs: Logs) -> int:
     return _invoke("train", args, logs)
 
 
+def _complete(args: list[str]) -> int:
+    from rl import completion
+
+    flag, _, shell = args[0].partition("=")
+    if flag == "--completion":
+        show(completion.script(" ".join([shell, *args[1:]]).strip()))
+    elif found := completion.complete(args[1:], COMMANDS, _load):
+        show("\n".join(found))
+    return 0
+
+
 def _invoke(name: str, args: list[str], logs: Logs) -> int:
+    program = command_name() if name == "train" else f"{command_name()} {name}"
+    _load(name).main(args, prog_name=program, obj=logs)
+    return 0
+
+
+def _load(name: str) -> Any:
     """Only the chosen command is imported, so that none pays for the others."""
+    import typer
+
     module = importlib.import_module(f"rl.commands.{name}")
     app = getattr(module, "app", None)
     if app is None:
@@ -77,12 +104,10 @@ def _invoke(name: str, args: list[str], logs: Logs) -> int:
         leaves_words = name in _TAKE_CONFIG_FLAGS
         settings = {"allow_extra_args": leaves_words, "ignore_unknown_options": leaves_words}
         app.command(context_settings=settings)(getattr(module, name))
-    program = command_name() if name == "train" else f"{command_name()} {name}"
-    typer.main.get_command(app).main(args, prog_name=program, obj=logs)
-    return 0
+    return typer.main.get_command(app)
 
 
-def _survive_closed_pipes() -> None:
+def survive_closed_pipes() -> None:
     """Python flushes again at exit, and a failure there would replace our exit status with 120."""
     for stream in (sys.stdout, sys.stderr):
         try:

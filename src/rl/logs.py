@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from rl._packages import PACKAGES
-from rl.terminal import show
+from rl.terminal import can_show_live, show
 from rlcore.text import printable
+
+if TYPE_CHECKING:
+    from rl.view.screen import Content, Screen
 
 _STYLES = {logging.DEBUG: "dim", logging.WARNING: "yellow", logging.ERROR: "bold red"}
 _PREFIXES = {logging.WARNING: "Note: ", logging.ERROR: "Error: "}
@@ -24,11 +27,37 @@ class Logs(logging.Handler):
         self._progress_on_stdout = False
         self._file: TextIO | None = None
         self._before_file: deque[str] = deque(maxlen=1000)
+        self._screen: Screen | None = None
 
     def show_run(self, level: str) -> None:
         """From here on stdout carries progress. Other commands keep it for their result."""
         self._terminal_level = logging.getLevelNamesMapping()[level.upper()]
         self._progress_on_stdout = True
+        self.show_activity("Loading the model and the problems")
+
+    def show_activity(self, label: str) -> None:
+        """On a terminal, say what is being waited for, until something else is shown."""
+        if self._is_live:
+            from rl.view.widgets import Activity
+
+            self.show_live(Activity(label))
+
+    def show_live(self, content: "Content") -> None:
+        if self._screen is not None:
+            self._screen.content = content
+        elif self._is_live:
+            from rl.view.screen import Screen
+
+            self._screen = Screen(content)
+
+    def end_live(self) -> None:
+        if self._screen is not None:
+            self._screen.close()
+            self._screen = None
+
+    @property
+    def _is_live(self) -> bool:
+        return self._progress_on_stdout and self._terminal_level <= logging.INFO and can_show_live()
 
     def write_to(self, path: Path) -> None:
         """Append everything to `path`, beginning with what was logged before the run had a folder."""
@@ -43,6 +72,8 @@ class Logs(logging.Handler):
             )
             text = _PREFIXES.get(record.levelno, "") + self.format(record)
             show(text, _STYLES.get(record.levelno, ""), stream=stream)
+            if screen := self._screen:
+                screen.restore()
         line = printable(_FILE_FORMAT.format(record)) + "\n"
         if self._file is None:
             self._before_file.append(line)
@@ -51,6 +82,7 @@ class Logs(logging.Handler):
                 self._file.write(line)
 
     def close(self) -> None:
+        self.end_live()
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()

@@ -36,6 +36,13 @@ def show(text: str, style: str = "", *, stream: TextIO | None = None) -> None:
         stream.flush()
 
 
+def can_show_live() -> bool:
+    """Whether stdout is a terminal that can move its cursor and draw curves."""
+    stream = sys.stdout
+    is_unicode = (getattr(stream, "encoding", None) or "").lower().startswith("utf")
+    return is_unicode and stream.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
+
+
 def step_line(metrics: Mapping[str, float], max_steps: int) -> str:
     columns = (
         ("reward/mean", "reward {:.3f}"),

@@ -30,6 +30,7 @@ _SHORTHANDS = {
     "--buffer.KEY, --eval.KEY": "Short for --orchestrator.buffer.KEY and --orchestrator.eval.KEY.",
     "--dry-run": "Check the settings without loading a model, and print them as TOML.",
     "--trust-code": "Let a resume run code that only the checkpoint's config names.",
+    "--completion bash|zsh|fish": "Print the script that gives the shell tab completion.",
     "--version": "Print the version.",
     "--help": "Print this.",
 }

@@ -1,16 +1,24 @@
-"""The observer of a run."""
+"""The observer of a run: it passes what the loop does to the view, the warnings and the trackers."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.batch import Batch
+from orchestrator.checkpoint.store import CheckpointStore
 from orchestrator.observer import Phase
 from rl.config import RunConfig
 from rl.logs import Logs
+from rl.report.run_files import RunFiles
 from rl.terminal import step_line
+from rl.view.advice import Advisor
+from rl.view.curves import Curves
+from rl.view.dashboard import Dashboard, Facts
+from rl.view.disk import DiskWatch
+from rl.view.summary import summary
+from rl.view.trackers import FINISH_SECONDS, Tracker, finish_trackers, start_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -18,27 +26,79 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Watch:
     config: RunConfig
+    logs: Logs
+    curves: Curves
+    dashboard: Dashboard
+    advisor: Advisor
+    disk: DiskWatch
+    trackers: Sequence[Tracker]
+    step: int
 
     def on_phase(self, phase: Phase) -> None:
-        pass
+        self.dashboard.on_phase(phase)
 
     def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
+        self.step = batch.step
+        self._record(metrics)
+        self.dashboard.on_step(batch, metrics)
         logger.info("%s", step_line(metrics, self.config.max_steps))
+        self.advisor.on_step()
+        self.disk.check()
 
     def on_eval_progress(self, done: int, total: int) -> None:
-        pass
+        self.dashboard.on_eval_progress(done, total)
 
     def on_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        pass
+        # An evaluation inside a step comes again in that step's row.
+        if step == self.step:
+            self._record({"step": step, **metrics})
+        self.dashboard.on_evaluation(step, metrics)
 
     def on_save(self, path: Path) -> None:
-        pass
+        self.dashboard.on_save(path)
+        self.disk.on_save(path)
+        if self.step < self.config.max_steps:
+            self.disk.check()
 
     def on_finish(self, step: int) -> None:
-        logger.info("Finished at step %d. The model is in %s.", step, self.config.output_dir / "model")
+        if self.trackers:
+            self.logs.show_activity("Sending the last metrics")
+            finish_trackers(self.trackers, FINISH_SECONDS)
+        self.logs.end_live()
+        logger.info("%s", summary(self.config, self.curves, step))
+
+    def _record(self, row: Mapping[str, float]) -> None:
+        self.curves.add(row)
+        for tracker in self.trackers:
+            tracker.send(row)
 
 
 @contextmanager
 def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Iterator[Watch]:
     """Entered once the run folder is as it was at `step`."""
-    yield Watch(config)
+    earlier = RunFiles(config.output_dir).metrics()
+    curves, facts = Curves(earlier), _facts_so_far(config, earlier, step)
+    evaluation = config.orchestrator.eval
+    dashboard = Dashboard(
+        curves, facts, max_steps=config.max_steps, eval_interval=evaluation.interval if evaluation else None
+    )
+    disk = DiskWatch(config, facts.checkpoint)
+    disk.check()
+    with start_trackers(config, run_id, step, earlier) as trackers:
+        del earlier
+        logs.show_live(dashboard)
+        try:
+            yield Watch(config, logs, curves, dashboard, Advisor(config, curves), disk, trackers, step)
+        finally:
+            logs.end_live()
+
+
+def _facts_so_far(config: RunConfig, rows: Sequence[Mapping[str, float]], step: int) -> Facts:
+    store = CheckpointStore(config.output_dir / "checkpoints")
+    evaluations = [(int(row["step"]), row["eval/reward/mean"]) for row in rows if "eval/reward/mean" in row]
+    return Facts(
+        step,
+        row=rows[-1] if rows else {},
+        evaluation=evaluations[-1] if evaluations else None,
+        checkpoint=store.path(step) if step in store.steps() else None,
+    )

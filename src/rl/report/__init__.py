@@ -1,0 +1,1 @@
+"""Reading what runs wrote, comparing them, and the page that `rl report` makes of it."""
