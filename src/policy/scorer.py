@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from policy.logprobs import Head, Scores, Targets
+from policy.logprobs import Head
 from policy.tree import Layout, Tree
 
 TOLERANCE = 1e-4
@@ -27,10 +27,6 @@ class Scorer:
         # RWKV has no dropout, and in eval mode it divides its own weights in place.
         model.train(hasattr(model.config, "rescale_every"))
         return cls(model, _find_head(model))
-
-    def score(self, layout: Layout, nodes: Tensor, targets: Targets) -> Scores:
-        """Score `targets`, whose distributions are those that follow `nodes` of the layout."""
-        return self.head.score(self.states(layout).index_select(0, nodes), targets)
 
     def states(self, layout: Layout) -> Tensor:
         """What the head takes: one row for each token of the layout."""

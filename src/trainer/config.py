@@ -6,6 +6,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlcore.config import Config
 
+Algorithm = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
+
 
 class _Optimizer(Config):
     lr: float = Field(1e-6, ge=0, description="The peak learning rate.")
@@ -49,8 +51,8 @@ class CosineSchedulerConfig(_DecayingScheduler):
 
 
 class _Loss(Config):
-    norm_type: Literal["token", "sequence", "constant"] = Field(
-        "token", description="Divide by the step's tokens, by each rollout's own, or by norm_length."
+    norm_type: Literal["token", "sequence", "constant"] | None = Field(
+        None, description="Divide by the step's tokens, each rollout's own, or norm_length. By the algorithm."
     )
     norm_length: int | None = Field(None, ge=1, description="The length that norm_type constant divides by.")
     kl_coef: float = Field(0.0, ge=0, description="The weight of the KL penalty to the starting model.")
@@ -89,6 +91,38 @@ class GSPOLossConfig(_ClippedLoss):
     type: Literal["gspo"] = Field("gspo", description="The policy loss.")
 
 
+class PPOConfig(Config):
+    epochs: int = Field(4, ge=1, description="Passes over a step's rollouts.")
+    minibatches: int = Field(1, ge=1, description="Updates in each pass.")
+    gamma: float = Field(1.0, ge=0, le=1, description="The discount from one action token to the next.")
+    lam: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 1 trusts rewards, 0 the value head.")
+    epsilon: float = Field(0.2, gt=0, le=1, description="How far from 1 the policy's ratio is clipped.")
+    value_clip: float = Field(0.2, gt=0, description="How far from its old value a value is clipped.")
+    value_coef: float = Field(1.0, ge=0, description="The weight of the value loss.")
+    kl_coef: float = Field(0.001, ge=0, description="The weight of the KL that is taken off the reward.")
+    kl_target: float | None = Field(None, gt=0, description="Adapt that weight toward this KL a rollout.")
+    kl_horizon: int = Field(10000, ge=1, description="The rollouts over which the weight moves by a fifth.")
+
+    @model_validator(mode="after")
+    def _adaptation_takes_effect(self) -> Self:
+        if self.kl_target is not None and not self.kl_coef:
+            raise ValueError("kl_target scales kl_coef, which therefore cannot be 0")
+        if self.kl_target is None and self.kl_horizon != type(self).model_fields["kl_horizon"].default:
+            raise ValueError("kl_horizon only applies with a kl_target")
+        return self
+
+
+class ILQLConfig(Config):
+    tau: float = Field(0.7, gt=0, lt=1, description="The expectile of Q that V learns; 0.5 is the mean.")
+    gamma: float = Field(0.99, ge=0, le=1, description="The discount from one action token to the next.")
+    cql_coef: float = Field(0.1, ge=0, description="The weight that keeps Q low for tokens not in the data.")
+    lm_coef: float = Field(1.0, ge=0, description="The weight of the language model's cross-entropy.")
+    target_rate: float = Field(0.001, gt=0, le=1, description="How far the target Q heads move each time.")
+    target_interval: int = Field(5, ge=1, description="Move the target Q heads every this many steps.")
+    beta: float = Field(1.0, ge=0, description="How strongly Q - V steers decoding. Saved with the heads.")
+    top_k: int = Field(20, ge=1, description="Decode among this many best tokens. Saved with the heads.")
+
+
 OptimizerConfig = Annotated[AdamWConfig | SGDConfig, Field(discriminator="type")]
 SchedulerConfig = Annotated[
     ConstantSchedulerConfig | LinearSchedulerConfig | CosineSchedulerConfig, Field(discriminator="type")
@@ -105,13 +139,21 @@ class TrainerConfig(Config):
     micro_batch_tokens: int = Field(
         2048, ge=1, description="The most tokens in one pass; a longer rollout gets a pass of its own."
     )
-    max_seq_len: int | None = Field(None, ge=1, description="A training window's length. Not supported yet.")
-    burn_in_len: int = Field(0, description="A window's tokens that carry no loss. Not supported yet.")
+    max_seq_len: int | None = Field(
+        None, ge=2, description="Train a longer rollout in windows of this many tokens, burn-in included."
+    )
+    burn_in_len: int = Field(0, ge=0, description="A window's first tokens, which only rebuild its context.")
     optim: OptimizerConfig = Field(default_factory=AdamWConfig, description="The optimizer.")
     scheduler: SchedulerConfig = Field(
         default_factory=ConstantSchedulerConfig, description="The learning rate's curve."
     )
     loss: LossConfig = Field(default_factory=RatioLossConfig, description="The policy loss.")
+    ppo: PPOConfig | None = Field(None, description="For --algorithm ppo.")
+    ilql: ILQLConfig | None = Field(None, description="For --algorithm ilql.")
+
+    def kl_coef(self, algorithm: Algorithm) -> float:
+        """The weight of the KL to the starting model, wherever the algorithm takes it from."""
+        return (self.ppo or PPOConfig()).kl_coef if algorithm == "ppo" else self.loss.kl_coef
 
     @field_validator("optim", "scheduler", "loss", mode="before")
     @classmethod
@@ -128,12 +170,16 @@ class TrainerConfig(Config):
             raise ValueError("this release trains in one process, so it must be 1")
         return workers
 
-    @field_validator("max_seq_len", "burn_in_len")
-    @classmethod
-    def _no_windows(cls, length: int | None) -> int | None:
-        if length:
-            raise ValueError("this release trains whole rollouts, not windows; bound them with seq_len")
-        return length
+    @model_validator(mode="after")
+    def _windows_have_room(self) -> Self:
+        if self.max_seq_len is None and self.burn_in_len:
+            raise ValueError("burn_in_len only applies to windows, so it needs max_seq_len")
+        if self.max_seq_len is not None and self.max_seq_len <= self.burn_in_len:
+            raise ValueError(
+                f"max_seq_len ({self.max_seq_len}) includes burn_in_len ({self.burn_in_len}), "
+                "so it must be larger"
+            )
+        return self
 
     @model_validator(mode="after")
     def _decay_falls(self) -> Self:

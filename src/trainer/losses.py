@@ -8,7 +8,7 @@ from torch import Tensor
 from trainer.config import LossConfig
 
 # Far beyond any clip, and small enough that a clipped token's gradient is 0, not 0 times infinity.
-_MAX_LOG_RATIO = 20.0
+MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ def token_losses(config: LossConfig, tokens: LossInputs) -> TokenLosses:
     log_ratios = tokens.logprobs.detach() - tokens.sampler_logprobs
     metrics = {
         "entropy": tokens.entropies.detach(),
-        "mismatch_kl": _kl_estimate(log_ratios.clamp(max=_MAX_LOG_RATIO)),
+        "mismatch_kl": kl_estimate(log_ratios.clamp(max=MAX_LOG_RATIO)),
         "clip_share": clipped.float(),
     }
     if tokens.reference_logprobs is not None:
-        kl = _kl_estimate(tokens.reference_logprobs - tokens.logprobs)
+        kl = kl_estimate(tokens.reference_logprobs - tokens.logprobs)
         losses = losses + config.kl_coef * kl
         metrics["kl"] = kl.detach()
     if config.entropy_coef:
@@ -50,7 +50,7 @@ def token_losses(config: LossConfig, tokens: LossInputs) -> TokenLosses:
 
 def divisor(config: LossConfig, *, own_tokens: int, step_tokens: int, step_rollouts: int) -> int:
     """What a rollout's summed token losses are divided by, so that the step's loss is a plain sum."""
-    if config.norm_type == "token":
+    if config.norm_type in (None, "token"):
         return step_tokens
     return step_rollouts * (config.norm_length or own_tokens)
 
@@ -63,7 +63,7 @@ def _policy_losses(config: LossConfig, tokens: LossInputs) -> tuple[Tensor, Tens
         # The rollout's ratio in value, the token's own in gradient. Summed over a rollout, that is the
         # gradient of the rollout's ratio, even if its tokens lie in several passes.
         log_ratios = tokens.rollout_log_ratios + (tokens.logprobs - tokens.logprobs.detach())
-    ratios = log_ratios.clamp(max=_MAX_LOG_RATIO).exp()
+    ratios = log_ratios.clamp(max=MAX_LOG_RATIO).exp()
     if config.type == "ratio":
         weights = ratios.detach().clamp(max=config.clip_ratio)
         return -weights * tokens.advantages * tokens.logprobs, ratios > config.clip_ratio
@@ -73,5 +73,5 @@ def _policy_losses(config: LossConfig, tokens: LossInputs) -> tuple[Tensor, Tens
     return -torch.where(clipped, bounded, free), clipped
 
 
-def _kl_estimate(log_ratios: Tensor) -> Tensor:
+def kl_estimate(log_ratios: Tensor) -> Tensor:
     return torch.expm1(log_ratios) - log_ratios

@@ -1,6 +1,7 @@
 """The optimizer, its gradients, and its state in a checkpoint."""
 
 import json
+from collections.abc import Mapping
 
 import torch
 from safetensors import SafetensorError
@@ -17,9 +18,9 @@ _WAY_OUT = "Pass --ckpt.skip-optimizer to resume with a fresh optimizer."
 class Optimizer:
     """Only the running averages are state. Every hyper-parameter comes from the config, also on a resume."""
 
-    def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
+    def __init__(self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter]) -> None:
         self._config = config
-        self._parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self._parameters = {name: value for name, value in parameters.items() if value.requires_grad}
         self._inner = _build(config, list(self._parameters.values()))
         # The gradients live as long as the run: mapping them anew costs more than the update itself.
         self._gradients = [torch.zeros_like(parameter) for parameter in self._parameters.values()]

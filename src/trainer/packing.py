@@ -7,40 +7,17 @@ from itertools import accumulate, pairwise
 from transformers import PreTrainedModel
 
 from policy.scorer import rope_length
-from policy.tree import Layout, Tokens, build_rows, build_tree, shared_length
-from rlcore.records import Sample, Trace
+from policy.tree import Layout, build_rows, build_tree, shared_length
+from trainer.pieces import Piece
 
 # What a pass costs beyond its tokens, in tokens: reading the weights, adding to the gradient, launches.
 _PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    """One trace of a sample, with at least one trainable token."""
-
-    rollout: int
-    """The sample's index in the step."""
-    sample: Sample
-    trace: Trace
-    positions: tuple[int, ...]
-    """Where the trainable tokens lie in the trace."""
-    inputs: Tokens
-    """The tokens that the model must read: all those before the last trainable one."""
-
-
-@dataclass(frozen=True, slots=True)
 class MicroBatch:
     pieces: Sequence[Piece]
     layout: Layout
-
-
-def pieces_of(samples: Sequence[Sample]) -> list[Piece]:
-    return [
-        Piece(index, sample, trace, positions, trace.token_ids[: positions[-1]])
-        for index, sample in enumerate(samples)
-        for trace in sample.rollout.traces
-        if (positions := tuple(at for at, trainable in enumerate(trace.trainable) if trainable and at > 0))
-    ]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
-"""One batch in, one update of the policy out."""
+"""One batch in, one step of the policy out. The algorithm only chooses the parts."""
 
-import copy
 import json
 import logging
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -12,27 +10,23 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from policy.devices import pick_device
-from policy.loading import load_model
-from policy.scorer import Scorer
 from policy.source import ModelSource
-from policy.tokenizer import ChatTokenizer
 from policy.tree_support import largest_tree
-from policy.weights import load_weights, snapshot_model, write_weights
 from rlcore.records import Sample
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
-from trainer.config import TrainerConfig
+from trainer.algorithms import choose_parts
+from trainer.config import Algorithm, TrainerConfig
 from trainer.determinism import inexact_reason, repeatable
-from trainer.errors import StepCancelled
-from trainer.gradient import GradientReport, PolicyGradient
+from trainer.model import TrainedModel
 from trainer.optimizer import Optimizer
 from trainer.packing import Packer
+from trainer.passes import Passes
+from trainer.pieces import Windows
 from trainer.schedule import check_schedule, learning_rate
+from trainer.updates import SKIP_REASONS, Update, apply_gradients, summarise
 
 logger = logging.getLogger(__name__)
-
-_SKIP_REASONS = ("no_tokens", "no_signal", "non_finite")
 
 
 class Trainer:
@@ -46,33 +40,38 @@ class Trainer:
         max_steps: int | None,
         seed: int,
         micro_batch_size: int | None,
+        algorithm: Algorithm = "grpo",
         weights: Path | None = None,
     ) -> None:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)
         self._config, self._max_steps, self._seed = config, max_steps, seed
-        self._tokenizer = ChatTokenizer.load(source.path)
-        self.model = load_model(source.path, pick_device(config.device))
+        self._trained = TrainedModel(config, source)
+        self.model = self._trained.language_model
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
-        policy = Scorer.of(self.model)
         packer = Packer.for_model(
             self.model,
             max_tokens=config.micro_batch_tokens,
             max_pieces=micro_batch_size,
-            largest_tree=largest_tree(policy),
+            largest_tree=largest_tree(self._trained.scorer),
         )
         if not packer.largest_tree:
             logger.info("%s cannot take a prefix tree, so it trains on plain rows.", source.name)
-        reference = Scorer.of(copy.deepcopy(self.model)) if config.loss.kl_coef else None
+        reference = self._trained.keep_reference() if config.kl_coef(algorithm) else None
+        windows = Windows(config.max_seq_len, config.burn_in_len) if config.max_seq_len else None
+        passes = Passes(self._trained.scorer, reference, packer, windows)
         if weights is not None:
-            load_weights(self.model, weights)
+            self._trained.load(weights)
+        with repeatable(self.model.device, derive_seed(seed, "heads")):
+            self._objective, self.heads = choose_parts(algorithm, config, passes, seed)
+        if self.heads is not None:
+            self._trained.add_heads(self.heads)
         embedding = self.model.get_input_embeddings()
         if isinstance(embedding, nn.Embedding) and self.model.device.type == "cpu":
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
-        self._gradient = PolicyGradient(config.loss, policy, reference, packer)
-        self._optimizer = Optimizer(config.optim, self.model)
-        self._skips = dict.fromkeys(_SKIP_REASONS, 0)
+        self._optimizer = Optimizer(config.optim, self._trained.parameters())
+        self._skips = dict.fromkeys(SKIP_REASONS, 0)
         self._noted_long_trace = False
 
     @property
@@ -84,88 +83,67 @@ class Trainer:
         return learning_rate(self._config, step, self._max_steps)
 
     def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
-        """Train on `samples`. Raises `StepCancelled`, with nothing changed, once `cancelled` is set."""
-        started = time.perf_counter()
+        """Train on `samples`. If `cancelled` before its first update, raises `StepCancelled`, unchanged."""
+        started, lr = time.perf_counter(), self.learning_rate(step)
         self._note_long_traces(samples)
-        self._optimizer.zero_gradients()
         with repeatable(self.model.device, derive_seed(self._seed, "trainer", step)), torch.enable_grad():
-            report = self._gradient.accumulate(samples, cancelled)
-        norm = self._optimizer.gradient_norm() if report.trained_tokens else 0.0
-        if cancelled.is_set():
-            raise StepCancelled
-        computed = time.perf_counter()
-
-        reason = _skip_reason(report, norm)
-        if reason is None:
-            self._optimizer.update(self.learning_rate(step), norm)
-        else:
-            self._skips[reason] += 1
-        if reason == "non_finite":
-            logger.warning(
-                "Step %d was skipped: its loss or gradient is not finite. If that recurs, resume an earlier "
-                "step with a lower --trainer.optim.lr.",
-                step,
-            )
-        measured = {"loss": report.loss, "grad_norm": norm, **report.token_means}
+            gradients = self._objective.gradients(samples, step, cancelled)
+            updates = apply_gradients(gradients, self._optimizer, lr, cancelled)
+        self._count_skips(updates, step)
+        in_optimizer = sum(update.seconds for update in updates)
         return {
-            "loss": 0.0,
-            "grad_norm": 0.0,
-            **{name: value for name, value in measured.items() if math.isfinite(value)},
-            "lr": self.learning_rate(step),
-            "tokens/trainable": report.trainable_tokens,
-            "tokens/trained": report.trained_tokens,
-            "tokens/computed": report.computed_tokens,
-            "skipped": int(reason is not None),
+            **summarise(updates),
+            "lr": lr,
             **{f"skips/{name}": count for name, count in self._skips.items()},
-            "time/gradient": computed - started,
-            "time/optimizer": time.perf_counter() - computed,
+            "time/gradient": time.perf_counter() - started - in_optimizer,
+            "time/optimizer": in_optimizer,
         }
 
     def write_weights(self, folder: Path) -> None:
         """The hand-over to an inference server."""
-        write_weights(self.model, folder)
+        self._trained.hand_over(folder)
 
     def save_model(self, folder: Path) -> None:
         """A Hugging Face folder, with the tokenizer."""
-        write_weights(self.model, folder)
-        self._tokenizer.save(folder)
+        self._trained.save(folder)
 
     def parts(self) -> dict[str, Stateful]:
-        return {"trainer": self, "optimizer": self._optimizer}
+        return {"trainer": self, "optimizer": self._optimizer, **self._objective.parts()}
 
     def snapshot(self) -> Snapshot:
-        write_model = snapshot_model(self.model)
+        write_model = self._trained.snapshot()
         write_counters = json_snapshot(json.dumps({"skips": self._skips}))
 
         def write(slot: Slot) -> None:
             write_model(slot.root / "model")
-            self._tokenizer.save(slot.root / "model")
             write_counters(slot)
 
         return write
 
     def restore(self, slot: Slot) -> None:
         skips = json.loads(read_json_snapshot(slot))["skips"]
-        load_weights(self.model, slot.root / "model")
-        self._skips = {reason: skips.get(reason, 0) for reason in _SKIP_REASONS}
+        self._trained.load(slot.root / "model")
+        self._skips = {reason: skips.get(reason, 0) for reason in SKIP_REASONS}
+
+    def _count_skips(self, updates: Sequence[Update], step: int) -> None:
+        reasons = [update.skip_reason for update in updates if update.skip_reason]
+        for reason in reasons:
+            self._skips[reason] += 1
+        if "non_finite" in reasons:
+            logger.warning(
+                "%s was skipped: its loss or gradient is not finite. If that recurs, resume an earlier "
+                "step with a lower --trainer.optim.lr.",
+                f"Step {step}" if len(reasons) == len(updates) else f"An update of step {step}",
+            )
 
     def _note_long_traces(self, samples: Sequence[Sample]) -> None:
-        longest = max((len(t.token_ids) - 1 for sample in samples for t in sample.rollout.traces), default=0)
-        if longest > self._config.micro_batch_tokens and not self._noted_long_trace:
+        longest = max((len(t.token_ids) for sample in samples for t in sample.rollout.traces), default=0)
+        longest = min(longest, self._config.max_seq_len or longest)
+        if longest - 1 > self._config.micro_batch_tokens and not self._noted_long_trace:
             self._noted_long_trace = True
             logger.info(
                 "A rollout of %d tokens is trained alone, sharing no prefix. If memory allows, raise "
                 "--trainer.micro-batch-tokens from %d.",
-                longest + 1,
+                longest,
                 self._config.micro_batch_tokens,
             )
-
-
-def _skip_reason(report: GradientReport, gradient_norm: float) -> str | None:
-    if not report.trainable_tokens:
-        return "no_tokens"
-    if not report.trained_tokens:
-        # An update on a zero gradient would move the weights on old momentum alone, and shrink Adam's
-        # second moment, which inflates the next real update.
-        return "no_signal"
-    return None if math.isfinite(gradient_norm) and math.isfinite(report.loss) else "non_finite"

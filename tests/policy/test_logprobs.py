@@ -45,7 +45,7 @@ def test_a_model_that_rules_tokens_out_computes_its_own_logits(tiny_model):
     assert largest_tree(scorer)
     tree = build_tree([(1, 2, 3), (1, 2, 4)])
     targets = Targets(torch.tensor([0.5]), torch.tensor([0]), torch.tensor([7]))
-    scores = scorer.score(tree, torch.tensor([tree.paths[1][-1]]), targets)
+    scores = scorer.head.score(scorer.states(tree)[[tree.paths[1][-1]]], targets)
     (scores.logprobs + scores.entropies).sum().backward()
 
     logits = plain(torch.tensor([[1, 2, 4]])).logits[0, -1] / 0.5

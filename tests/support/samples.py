@@ -45,13 +45,14 @@ def make_batch(seed=0):
     ]
 
 
-def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, **config):
+def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, algorithm="grpo", **config):
     return Trainer(
         TrainerConfig.model_validate({"device": "cpu", **config}),
         ModelSource("tiny", folder, "pin"),
         max_steps=max_steps,
         seed=0,
         micro_batch_size=micro_batch_size,
+        algorithm=algorithm,
         weights=weights,
     )
 

@@ -8,8 +8,10 @@ from trainer.config import TrainerConfig
     ("keys", "reason"),
     [
         ({"workers": 2}, "one process"),
-        ({"max_seq_len": 64}, "whole rollouts"),
-        ({"burn_in_len": 8}, "whole rollouts"),
+        ({"max_seq_len": 8, "burn_in_len": 8}, "must be larger"),
+        ({"burn_in_len": 8}, "needs max_seq_len"),
+        ({"ppo": {"kl_coef": 0, "kl_target": 1}}, "cannot be 0"),
+        ({"ppo": {"kl_horizon": 5}}, "only applies"),
         ({"loss": {"norm_type": "constant"}}, "needs norm_length"),
         ({"loss": {"norm_length": 8}}, "only applies"),
         ({"loss": {"epsilon_low": 0.1}}, "epsilon_low"),

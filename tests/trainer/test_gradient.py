@@ -17,8 +17,9 @@ from tests.support.samples import (
     relative_error,
     train,
 )
-from trainer.gradient import score_batch
-from trainer.packing import Packer, pieces_of
+from trainer.packing import Packer
+from trainer.passes import score_batch
+from trainer.pieces import pieces_of
 
 # Leaves the weights and the gradient as they are.
 STILL = {"lr": 0.0, "max_norm": 0.0}

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.samples import make_sample, make_trace
-from trainer.packing import Packer, pieces_of
+from trainer.packing import Packer
+from trainer.pieces import pieces_of
 
 PACKER = Packer(
     max_tokens=2048,

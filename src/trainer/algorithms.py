@@ -1,0 +1,49 @@
+"""The parts that each algorithm is made of."""
+
+from policy.heads import Decoding, Heads, ILQLHeads, ValueHead
+from policy.scorer import Scorer
+from rlcore.errors import UserError
+from trainer.config import Algorithm, ILQLConfig, PPOConfig, TrainerConfig
+from trainer.gradient import PolicyGradient
+from trainer.ilql import ILQL
+from trainer.objective import Objective
+from trainer.passes import Passes
+from trainer.ppo import PPO
+from trainer.sft import Imitation
+
+
+def choose_parts(
+    algorithm: Algorithm, config: TrainerConfig, passes: Passes, seed: int
+) -> tuple[Objective, Heads | None]:
+    """The objective, and the heads that it trains beside the model. New heads draw from torch's generator."""
+    loss, device = config.loss, passes.policy.model.device
+    match algorithm:
+        case "grpo":
+            return PolicyGradient(loss, passes), None
+        case "rloo":
+            if loss.norm_type is None:
+                # A rollout is one action: its tokens are summed, and the mean is over rollouts.
+                loss = loss.model_copy(update={"norm_type": "constant", "norm_length": 1})
+            return PolicyGradient(loss, passes), None
+        case "sft":
+            return Imitation(passes), None
+        case "ppo":
+            head = ValueHead(_sizes(passes.policy, algorithm)[0]).to(device)
+            return PPO(
+                config.ppo or PPOConfig(), passes, head, entropy_coef=loss.entropy_coef, seed=seed
+            ), head
+        case "ilql":
+            ilql = config.ilql or ILQLConfig()
+            decoding = Decoding(beta=ilql.beta, top_k=ilql.top_k)
+            heads = ILQLHeads(*_sizes(passes.policy, algorithm), decoding).to(device)
+            return ILQL(ilql, passes, heads), heads
+
+
+def _sizes(policy: Scorer, algorithm: Algorithm) -> tuple[int, int]:
+    """Of the hidden state and of the vocabulary."""
+    if (linear := policy.head.linear) is None:
+        raise UserError(
+            f"--algorithm {algorithm} puts heads on the state before the model's output layer, and this "
+            "model has no plain one. Use grpo, rloo or sft."
+        )
+    return linear.in_features, linear.out_features
