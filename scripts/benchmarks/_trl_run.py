@@ -16,11 +16,9 @@ work = json.loads((folder / "work.json").read_text())
 rewards = []
 
 
-def similarity(prompts, completions, **_):
-    rewards.clear()
-    for prompt, completion in zip(prompts, completions, strict=True):
-        wanted = " ".join(prompt[-1]["content"].partition(": ")[2].split()[::-1])
-        rewards.append(SequenceMatcher(None, completion[0]["content"].strip().lower(), wanted).ratio())
+def similarity(completions, answer, **_):
+    texts = [completion[0]["content"].strip().lower() for completion in completions]
+    rewards[:] = [SequenceMatcher(None, *pair).ratio() for pair in zip(texts, answer, strict=True)]
     return list(rewards)
 
 
@@ -51,7 +49,7 @@ config = GRPOConfig(
     save_strategy="no",
     report_to="none",
 )
-dataset = Dataset.from_dict({"prompt": work["prompts"]})
+dataset = Dataset.from_list(work["rows"])
 GRPOTrainer(
     work["model"], reward_funcs=similarity, args=config, train_dataset=dataset, callbacks=[Stopwatch()]
 ).train()

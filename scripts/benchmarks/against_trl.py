@@ -1,5 +1,6 @@
 """The first steps of the shipped reverse-text config, here and in TRL's GRPOTrainer."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from statistics import fmean, median
 
 import psutil
 
+from orchestrator.environments.factory import build_environment
 from rl.settings.resolve import resolve_settings
 
 STEPS = 10
@@ -32,8 +34,8 @@ class Measured:
     def __str__(self) -> str:
         steps, rewards = self.step_seconds, [row["reward/mean"] for row in self.rows]
         return (
-            f"{sum(steps):6.1f} s in steps (median {median(steps):.1f}, {min(steps):.1f} to {max(steps):.1f}), "
-            f"{self.wall_seconds:.1f} s from launch to exit, peak {self.peak_bytes / 1e9:.2f} GB, "
+            f"{sum(steps):6.1f} s in steps (median {median(steps):.1f}, {min(steps):.1f} to "
+            f"{max(steps):.1f}), {self.wall_seconds:.1f} s from launch to exit, peak {self.peak_bytes / 1e9:.2f} GB, "
             f"reward {fmean(rewards[:3]):.2f} -> {fmean(rewards[-3:]):.2f}"
         )
 
@@ -62,6 +64,8 @@ def describe_work(run: Path) -> dict:
     config = resolve_settings(ARGS).config
     group = config.orchestrator.rollouts_per_example
     logs = [read_rows(run / "rollouts" / f"step_{step}.jsonl") for step in range(1, STEPS + 1)]
+    environment = build_environment(config.orchestrator.environments[0])
+    problems = [environment.problem("", {"prompt": row["prompt"]}) for log in logs for row in log[::group]]
     return {
         "model": config.model.name,
         "steps": STEPS,
@@ -69,7 +73,10 @@ def describe_work(run: Path) -> dict:
         "batch_size": config.orchestrator.batch_size,
         "group": group,
         "max_tokens": config.orchestrator.sampling.max_tokens,
-        "prompts": [row["prompt"] for log in logs for row in log[::group]],
+        "rows": [
+            {"prompt": asyncio.run(environment.messages(problem)), "answer": problem.answer}
+            for problem in problems
+        ],
     }
 
 

@@ -41,9 +41,7 @@ def main() -> bool:
     for _ in range(SAVES):
         timed(lambda: [torch.clone(tensor) for tensor in state], copies)()
     ratio = median(stalls) / median(copies)
-    print(
-        f"The state is {sum(tensor.nbytes for tensor in state) / 1e9:.2f} GB. Seconds, median (range) of {SAVES}:"
-    )
+    print(f"The state is {sum(tensor.nbytes for tensor in state) / 1e9:.2f} GB. Median (range), in s:")
     for name, seconds in [
         ("an in-memory copy", copies),
         ("a save's stall", stalls),

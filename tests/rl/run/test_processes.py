@@ -37,7 +37,9 @@ def test_a_signal_to_every_process_saves_without_ckpt_and_prints_the_command(emb
     (embedded.root / "trainer.py").write_text("raise SystemExit('shadowed')")
     (embedded.root / "inference.py").write_text("raise SystemExit('shadowed')")
     args = embedded.args("run", *FLAGS, *callbacks(("PauseAt", {"steps": [2]})))
-    with launched(args, log, cwd=embedded.root, env={**os.environ, "PYTHONPATH": "."}) as process:
+    with launched(
+        args, log, cwd=embedded.root, env={**os.environ, "PYTHONPATH": str(embedded.root)}
+    ) as process:
         paused = pause(folder)
         server = server_of(process)
         server.send_signal(number)
