@@ -34,8 +34,9 @@ class Measured:
     def __str__(self) -> str:
         steps, rewards = self.step_seconds, [row["reward/mean"] for row in self.rows]
         return (
-            f"{sum(steps):6.1f} s in steps (median {median(steps):.1f}, {min(steps):.1f} to "
-            f"{max(steps):.1f}), {self.wall_seconds:.1f} s from launch to exit, peak {self.peak_bytes / 1e9:.2f} GB, "
+            f"{sum(steps):6.1f} s in steps (median {median(steps):.1f}, "
+            f"{min(steps):.1f} to {max(steps):.1f}), {self.wall_seconds:.1f} s from launch to exit, "
+            f"peak {self.peak_bytes / 1e9:.2f} GB, "
             f"reward {fmean(rewards[:3]):.2f} -> {fmean(rewards[-3:]):.2f}"
         )
 

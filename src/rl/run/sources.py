@@ -51,12 +51,12 @@ class Setting:
 
 
 def texts(config: RunConfig) -> list[Setting]:
-    return [Setting(key, holder[name]) for key, holder, name in _places(to_table(config))]
+    return [Setting(key, holder[name]) for key, holder, name in _places(config, to_table(config))]
 
 
 def rewrite(config: RunConfig, change: Callable[[Setting], str]) -> RunConfig:
     table = copy.deepcopy(to_table(config))
-    for key, holder, name in _places(table):
+    for key, holder, name in _places(config, table):
         holder[name] = change(Setting(key, holder[name]))
     return build(RunConfig, table, [])
 
@@ -87,11 +87,16 @@ def digest(path: Path) -> str:
     return state.hexdigest()
 
 
-def _places(table: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+def _places(config: RunConfig, table: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """The dotted key, the container and the index of each text that may name a file."""
     yield MODEL_KEY, table["model"], "name"
-    for name in _MAY_NAME_FILES:
-        yield from _texts_in(table["orchestrator"], name, f"orchestrator.{name}")
+    code = config.orchestrator.user_code()
+    for top in _MAY_NAME_FILES:
+        for key, holder, name in _texts_in(table["orchestrator"], top, f"orchestrator.{top}"):
+            # A built-in's name stays a name, even beside a file called `qa` or `exact`.
+            is_a_word = holder[name].replace("-", "_").isidentifier()
+            if not is_a_word or key.endswith("dataset_name") or holder[name] in code:
+                yield key, holder, name
 
 
 def _texts_in(holder: Any, name: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
@@ -99,8 +104,5 @@ def _texts_in(holder: Any, name: Any, key: str) -> Iterator[tuple[str, Any, Any]
     if isinstance(value, dict | list):
         for inner in value if isinstance(value, dict) else range(len(value)):
             yield from _texts_in(value, inner, f"{key}.{inner}")
-    # A built-in's name stays a name, even beside a file called `qa` or `exact`.
-    elif isinstance(value, str) and (
-        key.endswith("dataset_name") or not value.replace("-", "_").isidentifier()
-    ):
+    elif isinstance(value, str):
         yield key, holder, name
