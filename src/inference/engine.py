@@ -17,9 +17,8 @@ from inference.generation import Generation, Order, Piece
 from inference.runner import Context, Prediction
 from inference.sampling import Distribution, Sampling
 from inference.startup import LoadedModel, load_runner
+from policy.loading import load_tokenizer
 from policy.source import first_line
-from policy.tokenizer import ChatTokenizer
-from rlcore.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ class _Running:
 class Engine:
     def __init__(self, path: Path, config: InferenceConfig) -> None:
         """Returns once the model is loaded."""
-        self.tokenizer = ChatTokenizer.load(path)
+        self.tokenizer = load_tokenizer(path)
         self.weight_version: str | None = None
         self.failure: ApiError | None = None
         self._config = config
@@ -164,11 +163,7 @@ class Engine:
 
     def _update(self, update: _Update) -> None:
         try:
-            weights = self.model.layout.read(update.folder)
-            for name in weights:
-                # Summing is the quickest way to look at every number.
-                if not weights[name].sum(dtype=torch.float32).isfinite():
-                    raise UserError(f"{name} in {update.folder} holds numbers that are not finite.")
+            weights = self.model.reader.read(update.folder)
         except Exception as error:
             update.fail(ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path"))
             return

@@ -19,7 +19,7 @@ from inference.runner import Context, Runner
 from policy.devices import pick_device
 from policy.loading import load_model
 from policy.source import first_line
-from policy.weights import WeightLayout
+from policy.weights import WeightLayout, WeightReader
 from rlcore.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _TRIAL_LENGTH = 7
 @dataclass(frozen=True)
 class LoadedModel:
     runner: Runner
-    layout: WeightLayout
+    reader: WeightReader
     vocabulary_size: int
     max_model_len: int
     deterministic: bool
@@ -43,7 +43,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
         raise UserError(f"max_model_len is {length}, but the model takes at most {context_length} tokens.")
     device = pick_device(config.device)
     model = load_model(path, device).requires_grad_(False)
-    layout = WeightLayout.of(model)
+    reader = WeightReader(WeightLayout.of(model))
     vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
     tokens = [(vocabulary // 3 + 37 * index) % vocabulary for index in range(min(_TRIAL_LENGTH, length))]
     expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].cpu()
@@ -57,11 +57,11 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     else:
         _return_freed_memory()
         blocks, length = _size_cache(config, block_bytes, length)
-        return LoadedModel(BatchedRunner(block_model, blocks), layout, vocabulary, length, True)
+        return LoadedModel(BatchedRunner(block_model, blocks), reader, vocabulary, length, True)
     logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
     model = block_model = None  # type: ignore[assignment]  # Freed before the unchanged model is loaded.
     runner, repeats = _plain_runner(load_model(path, device), tokens, expected)
-    return LoadedModel(runner, layout, vocabulary, length, repeats)
+    return LoadedModel(runner, reader, vocabulary, length, repeats)
 
 
 def _try_batching(model: BlockModel, tokens: list[int], expected: Tensor, length: int) -> int:

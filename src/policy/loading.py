@@ -9,12 +9,40 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
-from policy.source import first_line
+from policy.adapter_files import StoredAdapter
+from policy.source import adapter_base, first_line, is_adapter
+from policy.tokenizer import ChatTokenizer
 from rlcore.errors import UserError
 
 
 def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
-    """The model in `path`, in full precision and evaluation mode. No code of the model's own is run."""
+    """The model in `path`, in full precision and evaluation mode. No code of the model's own is run.
+
+    An adapter's folder gives its base model, with the adapter merged in.
+    """
+    adapter = StoredAdapter.read(path) if is_adapter(path) else None
+    model = _from_pretrained(path if adapter is None else adapter_base(path).path)
+    _remove_shortcuts(model)
+    if adapter is not None:
+        adapter.merge_into(model)
+    for parameter in model.parameters():
+        # A tensor that is mapped from its file changes with the file, and its alignment changes
+        # how some kernels round.
+        mapped = not parameter.untyped_storage().resizable()
+        parameter.data = parameter.data.to(device, copy=mapped)
+    torch.nn.Module.to(model, device).eval()
+    return model
+
+
+def load_tokenizer(path: Path) -> ChatTokenizer:
+    """A folder's tokenizer, with the context length that an adapter's folder leaves to its base."""
+    tokenizer = ChatTokenizer.load(path)
+    if is_adapter(path):
+        tokenizer.context_length = ChatTokenizer.load(adapter_base(path).path).context_length
+    return tokenizer
+
+
+def _from_pretrained(path: Path) -> PreTrainedModel:
     try:
         with quiet_transformers():
             loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -34,13 +62,6 @@ def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
         raise UserError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(loaded[1]["mismatched_keys"]):
         raise UserError(f"The shape of {mismatched[0][0]} in {path} is not what its config.json says.")
-    _remove_shortcuts(model)
-    for parameter in model.parameters():
-        # A tensor that is mapped from its file changes with the file, and its alignment changes
-        # how some kernels round.
-        mapped = not parameter.untyped_storage().resizable()
-        parameter.data = parameter.data.to(device, copy=mapped)
-    torch.nn.Module.to(model, device).eval()
     return model
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ from rlcore.config import ModelConfig
 from rlcore.errors import UserError
 
 WEIGHTS_FILE = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BASE_PIN = "adapter_base.json"
 _INDEX_FILE = "model.safetensors.index.json"
 _NEEDED = [
     "config.json",
@@ -35,14 +39,19 @@ class ModelSource:
     pin: str
     """What identifies the weights: the hub's commit, or `sha256:...` for a folder."""
 
+    @property
+    def is_folder(self) -> bool:
+        return self.pin.startswith("sha256:")
+
 
 def resolve_model(config: ModelConfig) -> ModelSource:
-    """Check a model folder, or fetch a hub model into the cache."""
+    """Check a model's or an adapter's folder, or fetch a hub model into the cache."""
     folder = Path(config.name).expanduser()
     if folder.is_dir():
         if config.revision is not None:
             raise UserError(f"{folder} is a folder, so it has no revisions. Remove the model's revision.")
-        return ModelSource(config.name, folder.resolve(), _checksum(_checked_weights(folder, config.name)))
+        pin = _adapter_pin(folder) if is_adapter(folder) else _checksum(_checked_weights(folder, config.name))
+        return ModelSource(config.name, folder.resolve(), pin)
     if folder.exists():
         raise UserError(f"{folder} is a file. Name the model's folder, which holds config.json.")
     if config.name.startswith((".", "/", "~")) or config.name.count("/") > 1:
@@ -50,6 +59,39 @@ def resolve_model(config: ModelConfig) -> ModelSource:
     snapshot = _download(config)
     _checked_weights(snapshot, config.name)
     return ModelSource(config.name, snapshot, snapshot.name)
+
+
+def is_adapter(folder: Path) -> bool:
+    has_own_weights = (folder / WEIGHTS_FILE).is_file() or (folder / _INDEX_FILE).is_file()
+    return (folder / ADAPTER_CONFIG).is_file() and not has_own_weights
+
+
+def base_pin(adapter: Path) -> str | None:
+    """The pin of the weights that an adapter was trained on. None if another program wrote it."""
+    return str(read_json_object(adapter / BASE_PIN).get("pin")) if (adapter / BASE_PIN).is_file() else None
+
+
+def adapter_base(adapter: Path) -> ModelSource:
+    """The model that an adapter was trained on, or a `UserError` if it is gone or has changed."""
+    settings = read_json_object(adapter / ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision") or None
+    if not isinstance(name, str) or not name or not isinstance(revision, str | None):
+        raise UserError(f"{adapter / ADAPTER_CONFIG} does not name a base model in base_model_name_or_path.")
+    way_out = (
+        f"Put it back, or copy the adapter and give the base's new place in the copy's {ADAPTER_CONFIG}."
+    )
+    try:
+        base = _find_base(name, revision)
+    except UserError as error:
+        raise UserError(f"The adapter in {adapter} needs its base model. {error} {way_out}") from error
+    pin = base_pin(adapter)
+    # A hub commit says nothing of a copy that the user has put in a folder, nor the other way round.
+    if pin is not None and pin.startswith("sha256:") == base.is_folder and pin != base.pin:
+        raise UserError(
+            f"The adapter in {adapter} needs its base model, and {name} no longer holds the weights that it "
+            f"was trained on. {way_out}"
+        )
+    return base
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -80,9 +122,34 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+def _find_base(name: str, revision: str | None) -> ModelSource:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return resolve_model(ModelConfig(name=name, revision=revision))
+    files = [file.absolute() for file in _checked_weights(folder, name)]
+    stamps = tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
+    return ModelSource(name, folder.resolve(), _remembered_checksum(stamps))
+
+
+@lru_cache(maxsize=8)
+def _remembered_checksum(stamps: tuple[tuple[Path, int, int], ...]) -> str:
+    """A start looks for an adapter's base several times, and the base may be many gigabytes."""
+    return _checksum([file for file, _, _ in stamps])
+
+
+def _adapter_pin(folder: Path) -> str:
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise UserError(f"{folder} has no {ADAPTER_WEIGHTS}. Only safetensors weights are read.")
+    settings = read_json_object(folder / ADAPTER_CONFIG)
+    scaling = [settings.get(key) for key in ("r", "lora_alpha", "use_rslora")]
+    parts = [adapter_base(folder).pin, _checksum([folder / ADAPTER_WEIGHTS]), scaling]
+    return f"sha256:{hashlib.sha256(json.dumps(parts).encode()).hexdigest()}"
+
+
 def _checked_weights(folder: Path, name: str) -> list[Path]:
     if not (folder / "config.json").is_file():
-        hint = f" Did you mean {folder / 'model'}?" if (folder / "model" / "config.json").is_file() else ""
+        inner = folder / "model"
+        hint = f" Did you mean {inner}?" if (inner / "config.json").is_file() or is_adapter(inner) else ""
         raise UserError(f"{name} is not a Hugging Face model: it has no config.json.{hint}")
     read_json_object(folder / "config.json")
     return weight_files(folder)

@@ -1,7 +1,7 @@
 """Weight files: the trainer's hand-over to the server, and model folders for checkpoints."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from policy.adapter_files import StoredAdapter, transposed_weights
 from policy.loading import load_model
-from policy.source import WEIGHTS_FILE, first_line, weight_files
+from policy.source import WEIGHTS_FILE, adapter_base, base_pin, first_line, is_adapter, weight_files
 from rlcore.errors import UserError
 
 
@@ -31,14 +32,17 @@ class WeightLayout:
     """The tensors that a folder must hold to fit a model."""
 
     shapes: Mapping[str, torch.Size]
+    transposed: frozenset[str]
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> Self:
-        return cls({name: tensor.shape for name, tensor in named_weights(model).items()})
+        return cls(
+            {name: tensor.shape for name, tensor in named_weights(model).items()}, transposed_weights(model)
+        )
 
     def read(self, folder: Path) -> dict[str, torch.Tensor]:
         """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
-        found = _map_files(folder)
+        found = named_weights(load_model(folder, "cpu")) if is_adapter(folder) else _map_files(folder)
         if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
             # Some models' files name or split their tensors differently, and transformers knows how.
             found = named_weights(load_model(folder, "cpu"))
@@ -54,6 +58,56 @@ class WeightLayout:
         return found
 
 
+class WeightReader:
+    """Reads one update after another for a server, each of them whole weights or an adapter.
+
+    An adapter is merged into an untouched copy of its base, so no result depends on earlier updates.
+    """
+
+    def __init__(self, layout: WeightLayout) -> None:
+        self._layout = layout
+        self._base: dict[str, torch.Tensor] = {}
+        self._base_pin: str | None = None
+
+    def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
+        """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
+        if not is_adapter(folder):
+            return self._read_whole(folder)
+        adapter = StoredAdapter.read(folder)
+        adapter.check_fit(self._layout.shapes, self._layout.transposed)
+        if self._base_pin is None or base_pin(folder) != self._base_pin:
+            base = adapter_base(folder)
+            self._base = {name: tensor.clone() for name, tensor in self._read_whole(base.path).items()}
+            self._base_pin = base.pin
+        return _Merged(self._base, adapter, self._layout.transposed)
+
+    def _read_whole(self, folder: Path) -> dict[str, torch.Tensor]:
+        weights = self._layout.read(folder)
+        for name, tensor in weights.items():
+            # Summing is the quickest way to look at every number.
+            if not tensor.sum(dtype=torch.float32).isfinite():
+                raise UserError(f"{name} in {folder} holds numbers that are not finite.")
+        return weights
+
+
+@dataclass(frozen=True)
+class _Merged(Mapping[str, torch.Tensor]):
+    """Merges each tensor when it is asked for, so that an update needs memory for one at a time."""
+
+    base: Mapping[str, torch.Tensor]
+    adapter: StoredAdapter
+    transposed: frozenset[str]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.adapter.merged(name, self.base[name], transposed=name in self.transposed)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base)
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+
 def load_weights(model: torch.nn.Module, folder: Path) -> None:
     """Copy a folder's weights into `model`: all of them or, with a `UserError`, none."""
     found = WeightLayout.of(model).read(folder)
@@ -63,13 +117,13 @@ def load_weights(model: torch.nn.Module, folder: Path) -> None:
 
 def write_weights(model: PreTrainedModel, folder: Path) -> None:
     """Write the weights and config straight from the model, which must not change meanwhile."""
-    _write_folder(_as_stored(model, named_weights(model)), _config_files(model), folder)
+    write_folder(WEIGHTS_FILE, _as_stored(model, named_weights(model)), _config_files(model), folder)
 
 
 def snapshot_model(model: PreTrainedModel) -> Callable[[Path], None]:
     """Copy the model now. The result writes it as a Hugging Face folder, the same bytes every time."""
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in named_weights(model).items()}
-    return partial(_write_folder, _as_stored(model, copies), _config_files(model))
+    return partial(write_folder, WEIGHTS_FILE, _as_stored(model, copies), _config_files(model))
 
 
 def _as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -89,18 +143,18 @@ def _config_files(model: PreTrainedModel) -> dict[str, str]:
     return files
 
 
-def _write_folder(tensors: dict[str, torch.Tensor], texts: Mapping[str, str], folder: Path) -> None:
+def write_folder(file: str, tensors: dict[str, torch.Tensor], texts: Mapping[str, str], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     # Written beside and renamed, so that a reader who has mapped the old file keeps it whole.
-    unfinished = folder / f"{WEIGHTS_FILE}.partial"
+    unfinished = folder / f"{file}.partial"
     try:
         save_file(tensors, unfinished, metadata={"format": "pt"})
-        unfinished.chmod((folder / "config.json").stat().st_mode)
-        unfinished.replace(folder / WEIGHTS_FILE)
+        unfinished.chmod((folder / next(iter(texts))).stat().st_mode)
+        unfinished.replace(folder / file)
     except SafetensorError as error:
-        raise OSError(f"Cannot write {folder / WEIGHTS_FILE}: {first_line(error)}") from error
+        raise OSError(f"Cannot write {folder / file}: {first_line(error)}") from error
     finally:
         unfinished.unlink(missing_ok=True)
 
