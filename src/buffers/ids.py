@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from buffers.arrow import column, windows
 from buffers.columns import user_columns
 from buffers.spelling import spell_column, spell_fields
+from rlcore.tables.names import fold_name
 
 
 def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
@@ -20,8 +21,8 @@ def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
     Rows that share an id are ordered by content: the first keeps it, the others get `#2`, `#3`, ...
     """
     given = pa.nulls(len(dataset), pa.string())
-    for name in ("problem_id", "id"):
-        if name in dataset.column_names and given.null_count:
+    for name in _id_columns(dataset.column_names):
+        if given.null_count:
             given = pc.coalesce(given, spell_column(column(dataset, name)))
     content = _content_hashes(dataset) if given.null_count else None
     ids = given if content is None else pc.coalesce(given, content)
@@ -45,6 +46,16 @@ class IdIndex:
             if self._ids[row].as_py() == problem_id:
                 return int(row)
         raise KeyError(problem_id)
+
+
+def _id_columns(names: list[str]) -> list[str]:
+    """In order of precedence. The exact spelling leads, since it is the one that a saved buffer has."""
+    return [
+        name
+        for wanted in ("problem_id", "id")
+        for name in sorted(names, key=lambda name: (name != wanted, name))
+        if fold_name(name) == wanted
+    ]
 
 
 def _bytes(texts: pa.Array) -> Iterable[bytes]:

@@ -21,6 +21,12 @@ def test_problem_id_comes_before_id_and_content_fills_the_gaps():
     assert ids_of(rows) == ["a", "2", *ids_of([{"q": "x"}])]
 
 
+@pytest.mark.parametrize("name", ["ID", "Id ", "Problem_ID", "problem id", "Problem-Id"])
+def test_an_id_column_is_found_however_it_is_spelled(name):
+    assert ids_of([{name: "a", "q": "x"}]) == ["a"]
+    assert ids_of([{name: "a", "problem_id": "exact"}]) == ["exact"]
+
+
 def test_content_ids_are_the_same_in_every_release():
     assert ids_of([{"p": [{"a": "x", "b": 1.0}], "q": None}]) == ["c2bd0c71f0a93b12"]
 
