@@ -160,6 +160,7 @@ def next_stage_args(filtered: Filtered) -> list[str]:
         f"@{config}",
         "--model-name",
         str(filtered.checkpoint / "model"),
+        "--no-model.revision",
         *data,
         "--no-buffer.from-scratch",
     ]
@@ -170,7 +171,8 @@ def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict
     new: dict[str, Any] = {"dataset_name": str(out)}
     new |= {key: None for key in ("dataset_split", "dataset_subset") if key in old}
     # A buffer holds only what was trained on, so evaluation goes on reading the earlier dataset.
-    if environment.get("id") == "qa" and "eval_dataset_name" not in old and (holdout or "eval_split" in old):
+    reads_one = environment.get("id", "reverse-text") in ("qa", "reverse-text") and "dataset_name" in old
+    if reads_one and "eval_dataset_name" not in old and (holdout or "eval_split" in old):
         new["eval_dataset_name"] = old["dataset_name"]
     return new
 

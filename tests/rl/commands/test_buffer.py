@@ -134,6 +134,21 @@ def test_the_printed_command_configures_the_next_stage(run, tmp_path):
     assert config.model.name == str(run / "checkpoints/step_10/model")
 
 
+@pytest.mark.parametrize(("holdout", "evaluated"), [("eval.holdout = 0.2", "old"), ("", None)])
+def test_the_next_stage_drops_the_revision_and_keeps_what_reverse_text_held_out(tmp_path, holdout, evaluated):
+    saved = f"""
+    model = {{name = "org/model", revision = "v1"}}
+    [orchestrator]
+    environment = {{id = "reverse-text", args = {{dataset_name = "old"}}}}
+    {holdout}
+    """
+    config = next_stage(make_run(tmp_path, saved), tmp_path / "out")
+    assert (config.model.revision, config.orchestrator.environment.args.eval_dataset_name) == (
+        None,
+        evaluated,
+    )
+
+
 def test_the_printed_command_points_every_environment_at_the_new_dataset(tmp_path):
     config = next_stage(make_run(tmp_path, TWO_ENVIRONMENTS), tmp_path / "out")
     assert [each.args.dataset_name for each in config.orchestrator.environment] == [str(tmp_path / "out")] * 2
