@@ -4,7 +4,7 @@ import copy
 import logging
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -51,6 +51,15 @@ class Candidate:
         return self._catalog.problem(self._row)
 
 
+@dataclass(frozen=True, slots=True)
+class Release:
+    """The groups of one batch."""
+
+    fresh: list[Group]
+    replayed: list[Group]
+    """Trained in an earlier batch too."""
+
+
 class Buffer:
     """Draws problems in shuffled epochs and releases every group, until a subclass says otherwise.
 
@@ -87,6 +96,7 @@ class Buffer:
         self.state = self.State()
         self._tallies = Tallies()
         self._held: deque[Group] = deque()
+        self._past: list[Group] = []  # Kept for replay. Every type carries them, and only one uses them.
         self._catalog = Catalog(problems)
         size = len(self._catalog)
         if stored is None:
@@ -141,7 +151,11 @@ class Buffer:
         """Release up to `groups` held groups, oldest first."""
         return [self._held.popleft() for _ in range(min(groups, len(self._held)))]
 
+    def release(self, groups: int) -> Release:
+        return Release(self.sample_rollouts(groups), [])
+
     def expire(self, oldest_version: int) -> list[Dropped]:
+        self._past = [group for group in self._past if group.origin.policy_version >= oldest_version]
         stale = [group for group in self._held if group.origin.policy_version < oldest_version]
         self._held = deque(group for group in self._held if group.origin.policy_version >= oldest_version)
         return [self._drop(group, "stale") for group in stale]
@@ -161,6 +175,7 @@ class Buffer:
     def snapshot(self) -> Snapshot:
         catalog, history, deck = self._catalog, self._history.copy(), self._deck.state()
         held = [(catalog.index.row(group.problem_id), group) for group in self._held]
+        past = [(catalog.index.row(group.problem_id), group) for group in self._past]
         metadata = self._metadata_snapshot()
         saved = SavedState(
             kind=type(self).__name__,
@@ -173,7 +188,9 @@ class Buffer:
 
         def write(slot: Slot) -> None:
             cells = metadata(history)
-            rows, names = buffer_rows(catalog.dataset, catalog.user_names, catalog.ids, history, cells, held)
+            rows, names = buffer_rows(
+                catalog.dataset, catalog.user_names, catalog.ids, history, cells, held, past
+            )
             write_folder(rows, slot.root / "buffer")
             replace(saved, user_names=names).write(deck, slot)
 
@@ -193,6 +210,8 @@ class Buffer:
             if group is not None:
                 by_row[row].append(group)
         self._held = deque(by_row[row].popleft() for row in saved.held_rows)
+        self._past = []
+        self._remember(self._stored_past())
 
     # What the built-in buffers override, besides the three public hooks.
 
@@ -258,7 +277,17 @@ class Buffer:
         self._count(f"dropped/{reason}")
         return Dropped(group, reason)
 
+    def _remember(self, groups: Iterable[Group]) -> None:
+        """Oldest first, in an order that the rows of a saved dataset cannot change."""
+        by_age = {(g.origin.policy_version, g.draw, g.problem_id): g for g in (*self._past, *groups)}
+        self._past = [by_age[key] for key in sorted(by_age)]
+
+    def _stored_past(self) -> list[Group]:
+        return [g for _, g in read_groups(self._catalog.dataset, self._catalog.ids, trained=True) if g]
+
     def _adopt_groups(self, origin: Origin) -> None:
+        past = {group.draw: group for group in reversed(self._stored_past()) if _fits(group.origin, origin)}
+        self._remember(past.values())
         stored = [group for _, group in read_groups(self._catalog.dataset, self._catalog.ids)]
         # By draw, so that a duplicated row does not get its groups trained twice.
         fitting = {group.draw: group for group in reversed(stored) if group and _fits(group.origin, origin)}

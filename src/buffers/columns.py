@@ -11,6 +11,8 @@ from buffers.arrow import is_list, is_text
 JSON_COLUMNS = ("metadata", "rollouts")
 TYPED_COLUMNS = ("attempts", "reward_mean", "reward_recent")
 RESERVED_COLUMNS = ("problem_id", *JSON_COLUMNS, *TYPED_COLUMNS)
+TRAINED_KEY = "trained"
+"""Marks a group in `rollouts` that is kept for replay, and so is not waiting to be trained."""
 
 
 def history_columns(dataset: Dataset) -> tuple[str, ...]:

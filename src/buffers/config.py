@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
 from rlcore.config import Config
 
-BUILT_IN_BUFFERS: tuple[str, ...] = ("simple", "online-difficulty", "difficulty-pool", "adaptive")
+BUILT_IN_BUFFERS: tuple[str, ...] = ("simple", "online-difficulty", "difficulty-pool", "adaptive", "replay")
 
 DIFFICULTIES = ("easy", "normal", "hard")
 
@@ -80,6 +80,13 @@ class AdaptiveConfig(BaseBufferConfig):
     )
 
 
+class ReplayConfig(BaseBufferConfig):
+    type: Literal["replay"] = Field("replay", description="Mix groups that were trained before into batches.")
+    share: float = Field(0.25, gt=0, lt=1, description="The share of each batch's groups that is replayed.")
+    capacity: int = Field(256, ge=1, description="The most groups kept for replay. The oldest go first.")
+    max_age: int = Field(8, ge=1, description="Policy versions for which a group may be replayed.")
+
+
 class CustomBufferConfig(BaseBufferConfig):
     """The user's own buffer. Its other keys are checked against the class's `Options` when it is loaded."""
 
@@ -98,6 +105,7 @@ BufferConfig = Annotated[
     | Annotated[OnlineDifficultyConfig, Tag("online-difficulty")]
     | Annotated[DifficultyPoolConfig, Tag("difficulty-pool")]
     | Annotated[AdaptiveConfig, Tag("adaptive")]
+    | Annotated[ReplayConfig, Tag("replay")]
     | Annotated[CustomBufferConfig, Tag("custom")],
     Discriminator(_buffer_kind),
 ]

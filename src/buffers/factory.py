@@ -6,6 +6,7 @@ from buffers.base import Buffer
 from buffers.builtin import AdaptiveBuffer, DifficultyPoolBuffer, OnlineDifficultyBuffer, SimpleBuffer
 from buffers.config import BaseBufferConfig
 from buffers.problems import ProblemSet
+from buffers.replay import ReplayBuffer
 from rlcore.errors import UserError, suggest
 from rlcore.plugins import load_plugin
 from rlcore.records import Origin
@@ -15,6 +16,7 @@ _BUILT_IN: dict[str, type[Buffer]] = {
     "online-difficulty": OnlineDifficultyBuffer,
     "difficulty-pool": DifficultyPoolBuffer,
     "adaptive": AdaptiveBuffer,
+    "replay": ReplayBuffer,
 }
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from buffers.arrow import column, is_list, is_text
-from buffers.columns import history_columns
+from buffers.columns import TRAINED_KEY, history_columns
 from buffers.config import DIFFICULTIES, RECENT_GROUPS
 from buffers.history import Floats, History
 from rlcore.errors import UserError
@@ -52,14 +52,21 @@ def read_history(dataset: Dataset) -> tuple[History, Marks]:
     return history, marks
 
 
-def read_groups(dataset: Dataset, ids: pa.Array) -> Iterator[tuple[int, Group | None]]:
-    """Each stored group with its row. None stands for an entry that another program wrote."""
+def read_groups(
+    dataset: Dataset, ids: pa.Array, *, trained: bool = False
+) -> Iterator[tuple[int, Group | None]]:
+    """Each held group with its row, or with `trained` each that is kept for replay.
+
+    None stands for an entry that another program wrote.
+    """
     if "rollouts" not in history_columns(dataset):
         return
     cells = _json_cells(dataset, "rollouts")
     for row in pc.indices_nonzero(pc.not_equal(cells, "[]").fill_null(False)).to_pylist():
         problem_id = ids[row].as_py()
         for entry in _parse_cell(cells[row].as_py(), _as_list, "rollouts", row):
+            if trained != bool(isinstance(entry, dict) and entry.get(TRAINED_KEY)):
+                continue
             try:
                 group = _GROUP.validate_python(entry)
             except ValidationError:

@@ -14,7 +14,7 @@ import xxhash
 from datasets import Dataset, Features
 
 from buffers.arrow import BATCH_ROWS, column, is_text, windows
-from buffers.columns import stored_names
+from buffers.columns import TRAINED_KEY, stored_names
 from buffers.history import Floats, History
 from rlcore.records import Group
 
@@ -58,6 +58,7 @@ def buffer_rows(
     history: History,
     metadata: pa.Array,
     held: Iterable[tuple[int, Group]],
+    past: Iterable[tuple[int, Group]] = (),
 ) -> tuple[Rows, dict[str, str]]:
     """A buffer as a dataset, and the user's name for each of its columns that is the user's."""
     names = {
@@ -66,7 +67,7 @@ def buffer_rows(
         if not (name == "problem_id" and _holds_the_ids(column(dataset, old), ids))
     }
     stored = dict(zip(names, stored_names(names.values()), strict=True))
-    added = {"problem_id": ids, "metadata": metadata, "rollouts": _rollouts_column(held, len(ids))}
+    added = {"problem_id": ids, "metadata": metadata, "rollouts": _rollouts_column(held, past, len(ids))}
     restored = {stored.get(old, name): name for old, name in user_names.items()}
     return Rows(dataset, stored, added | history.columns()), restored
 
@@ -111,10 +112,14 @@ def _holds_the_ids(cells: pa.ChunkedArray, ids: pa.Array) -> bool:
     return is_text(cells.type) and cells.cast(pa.string()).equals(pa.chunked_array([ids]))
 
 
-def _rollouts_column(held: Iterable[tuple[int, Group]], size: int) -> pa.Array:
+def _rollouts_column(
+    held: Iterable[tuple[int, Group]], past: Iterable[tuple[int, Group]], size: int
+) -> pa.Array:
     by_row = defaultdict(list)
     for row, group in held:
         by_row[row].append(asdict(group))
+    for row, group in past:
+        by_row[row].append(asdict(group) | {TRAINED_KEY: True})
     choices = np.zeros(size, np.int64)
     choices[list(by_row)] = range(1, len(by_row) + 1)
     return pa.array(["[]", *(json.dumps(groups) for groups in by_row.values())]).take(choices)

@@ -16,6 +16,7 @@ KINDS = {
     "online-difficulty": {"oversampling_factor": 2.5},
     "difficulty-pool": {"easy_fraction": 0.15},
     "adaptive": {},
+    "replay": {"share": 0.3},
     "examples/my_buffer.py:RestSolved": {"streak": 1},
 }
 SHARES = {"a": 0.9, "b": 0.1}
@@ -42,6 +43,7 @@ def test_saving_and_loading_at_any_point_changes_nothing(make, tmp_path, seed):
                 resumed.buffer.load(tmp_path / f"{step}-{call}")
     assert any(tmp_path.iterdir())
     assert (resumed.log, resumed.trained, resumed.dropped) == (twin.log, twin.trained, twin.dropped)
+    assert resumed.replayed == twin.replayed
     twin.buffer.save(tmp_path / "twin")
     resumed.buffer.save(tmp_path / "resumed")
     assert files_of(tmp_path / "resumed") == files_of(tmp_path / "twin")
@@ -96,7 +98,8 @@ def test_a_new_type_starts_from_the_saved_history(make, before, tmp_path):
         row | {"metadata": ""} for row in old.values()
     ]
     assert run.buffer.held() == held
-    assert len(run.run(2).trained) == 24
+    assert len(run.run(2).trained) + len(run.replayed) == 24
+    assert len({group.draw for group in run.trained}) == len(run.trained)
 
 
 def test_shares_weight_the_environments_whatever_their_sizes(make):

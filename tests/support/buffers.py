@@ -64,6 +64,8 @@ class Simulation:
     log: list = field(default_factory=list)
     dropped: list = field(default_factory=list)
     trained: list = field(default_factory=list)
+    replayed: list = field(default_factory=list)
+    max_age: int = 1
 
     def run(self, steps):
         for _ in range(steps):
@@ -73,7 +75,7 @@ class Simulation:
 
     def calls(self):
         """One step, pausing wherever a checkpoint may be taken."""
-        self.dropped += self.buffer.expire(self.steps - 1)
+        self.dropped += self.buffer.expire(self.steps - self.max_age)
         yield
         limit = self.draws + 16 * self.groups
         while self.draws < limit and (count := self.buffer.draws_needed(self.groups)):
@@ -82,7 +84,9 @@ class Simulation:
             yield
             self.dropped += self.buffer.update([self._score(self.buffer.problem(p.id)) for p in problems])
             yield
-        self.trained += self.buffer.sample_rollouts(self.groups)
+        release = self.buffer.release(self.groups)
+        self.trained += release.fresh
+        self.replayed += release.replayed
         yield
         self.log.append(self.buffer.take_metrics())
         self.steps += 1
