@@ -1,5 +1,7 @@
 """The `rl` command: picks a subcommand, and turns failures into a message and an exit status."""
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -26,10 +28,13 @@ COMMANDS = {
 }
 # These read the flags of a config table themselves, from the words that typer leaves.
 _TAKE_CONFIG_FLAGS = ("train", "eval", "stage", "serve")
+_ANSWER_AT_ONCE = frozenset({"--help", "--dry-run", "--complete"})
 
 
 def main(args: Sequence[str] | None = None) -> int:
     prepare_process()
+    if args is None and not _ANSWER_AT_ONCE.isdisjoint(sys.argv):
+        _prepare_short_life()
     with capture_logs() as logs:
         try:
             return _dispatch(list(sys.argv[1:] if args is None else args), logs)
@@ -53,6 +58,13 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def prepare_process() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def _prepare_short_life() -> None:
+    """Collecting garbage, and pydantic's search for plug-ins, would be much of the wait."""
+    gc.disable()
+    atexit.register(gc.freeze)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
 
 
 def _dispatch(args: list[str], logs: Logs) -> int:

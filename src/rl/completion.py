@@ -97,6 +97,6 @@ def _values(flag: str, command: Any, name: str) -> list[str]:
         return list(_SCRIPTS)
     for option in command.params:
         if flag in option.opts:
-            return [str(choice) for choice in getattr(option.type, "choices", ())]
+            return [item.value for item in option.shell_complete(None, "")]
     options = _config_flags(name).get(flag, Shape(())).options
     return [str(value) for option in options if get_origin(option) is Literal for value in get_args(option)]

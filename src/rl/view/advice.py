@@ -44,7 +44,8 @@ class Advisor:
 
 
 def _no_spread(config: RunConfig, curves: Curves) -> str | None:
-    if (share := _most(curves["reward/no_spread_share"])) is None:
+    # Only GRPO takes its baseline from the group.
+    if config.algorithm != "grpo" or (share := _most(curves["reward/no_spread_share"])) is None:
         return None
     settings = config.orchestrator
     fix = f"Raise --orchestrator.rollouts-per-example (now {settings.rollouts_per_example})"
@@ -71,7 +72,8 @@ def _cut_off(config: RunConfig, curves: Curves) -> str | None:
 
 def _entropy_collapse(config: RunConfig, curves: Curves) -> str | None:
     values = curves["entropy"]
-    if len(values) < 2 * _FEW_STEPS:
+    # Training on fixed examples explores nothing, and is meant to grow sure of them.
+    if not curves["draws"] or len(values) < 2 * _FEW_STEPS:
         return None
     first, latest = median(values[:_FEW_STEPS]), max(values[-_FEW_STEPS:])
     if latest >= first * _COLLAPSED_ENTROPY:

@@ -24,7 +24,8 @@ Content = Callable[[int, int], Sequence[Text]]
 
 _FRAME_SECONDS = 0.25
 _QUIET_SECONDS = 0.1
-_ERASE = "\r\x1b[{}A\x1b[J"
+# From the second column, since tmux copies a screen that is erased from its corner into the scrollback.
+_ERASE = "\r\x1b[{}A \x1b[J\r"
 # Should the terminal take a character for wider than we do, a wrapped line would escape the next erase.
 _UNWRAPPED = "\x1b[?7l{}\x1b[?7h"
 

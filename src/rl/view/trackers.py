@@ -35,6 +35,7 @@ class Tracker:
         self._name, self._log = name, log
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._has_failed = False
+        log.parent.mkdir(exist_ok=True)
         with log.open("ab") as output:
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True

@@ -60,7 +60,8 @@ def chart(values: Sequence[float], width: int, height: int, style: str) -> list[
     """A curve with its highest and lowest value beside it, as `height` lines of `width` columns."""
     cells = max(1, width - _AXIS - 1)
     points = _resample(values, 2 * cells)
-    low, high = min(points), max(points)
+    extremes = min(points, values, key=len)
+    low, high = min(extremes), max(extremes)
     top = 4 * height - 1
     levels = [round(top * (high - point) / (high - low)) if high > low else top // 2 for point in points]
     grid = [[0] * cells for _ in range(height)]
@@ -88,5 +89,5 @@ def _resample(values: Sequence[float], count: int) -> list[float]:
     points = []
     for i in range(count - 1):
         index, rest = divmod(i * (len(values) - 1), count - 1)
-        points.append(values[index] + (values[index + 1] - values[index]) * rest / (count - 1))
+        points.append(values[index] + (values[index + 1] - values[index]) * (rest / (count - 1)))
     return [*points, values[-1]]

@@ -1,0 +1,71 @@
+"""Made-up steps and run folders, for what shows a run without needing one."""
+
+import json
+import math
+import random
+
+from orchestrator.batch import Batch, Entry
+from orchestrator.run_log import RunLog
+from rlcore.records import Origin, Rollout
+
+AWKWARD = (
+    '[bold red]x[/] [/nope] \x1b[2J\x1b]0;title\x07 </script><!-- <img src=x onerror="window.ran=1"> '
+    "<b>&amp; $data \u202e 日本語"
+)
+"""Text that a terminal, rich, a template or a browser would act on if it were not kept as text."""
+
+
+def batch_of(step, completions=("good", "bad"), prompt="What is it?"):
+    """One group, with rewards that fall from 1 to 0."""
+    entries = []
+    for index, completion in enumerate(completions):
+        reward = 1 - index / (len(completions) - 1)
+        rollout = Rollout(f"p{step}", prompt, completion, (), 1.0, "stop", Origin(), reward)
+        entries.append(Entry(step, rollout, reward - 0.5, "trained"))
+    return Batch(step, tuple(entries), 1, {}, {})
+
+
+def row_of(step, **changes):
+    """The metrics of a healthy run. In `changes`, __ stands for /."""
+    noise = random.Random(step).gauss(0, 0.03)
+    return {
+        "step": step,
+        "reward/mean": 0.2 + 0.6 * math.tanh(step / 3000) + noise,
+        "reward/no_spread_share": 0.25,
+        "completion/truncated_share": 0.1,
+        "policy_lag/max": 0,
+        "draws": 4,
+        "loss": noise,
+        "entropy": 1.5,
+        "mismatch_kl": 1e-4,
+        "tokens/trainable": 400,
+        "buffer/pool/easy": min(step, 30),
+        "buffer/pool/normal": 60 - min(step, 30),
+        "buffer/pool/hard": 5,
+        "time/step": 2.0,
+        "time/sample": 0.5,
+        "time/train": 1.5,
+    } | {name.replace("__", "/"): value for name, value in changes.items()}
+
+
+def write_run(folder, steps, *, config="", completions=("good", "bad"), prompt="What is it?", **changes):
+    folder.mkdir(parents=True)
+    log = RunLog(folder)
+    for step in range(1, steps + 1):
+        log.write_step(batch_of(step, completions, prompt), row_of(step, **changes))
+    (folder / "config.toml").write_text(config, encoding="utf-8")
+    return folder
+
+
+def write_evaluation(folder, step, rewards):
+    """`rewards` lists those of each problem's rollouts, by its id."""
+    rows = [
+        {"problem_id": name, "prompt": f"Question {name}", "completion": "held", "reward": reward}
+        for name, values in rewards.items()
+        for reward in values
+    ]
+    write_rows(RunLog(folder).eval_samples_path(step), rows)
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
