@@ -74,7 +74,7 @@ class Adapter:
         for name, factors in self._layers.items():
             _initialise(factors, derive_seed(seed, "lora", name))
         if is_adapter(source.path):
-            self.load(source.path)
+            self._take(StoredAdapter.read(source.path))
         self._start = {key: tensor.detach().clone() for key, tensor in self._tensors().items()}
 
     @contextmanager
@@ -101,7 +101,9 @@ class Adapter:
             raise UserError(f"{folder} holds whole weights, not an adapter. Pass --no-trainer.lora.")
         if base_pin(folder) not in (None, self._base.pin):
             raise UserError(f"The adapter in {folder} was trained on other weights than {self._base.name}.")
-        stored = StoredAdapter.read(folder)
+        self._take(StoredAdapter.read(folder))
+
+    def _take(self, stored: StoredAdapter) -> None:
         self._check_settings(stored)
         stored.check_fit(self._layout.shapes, self._layout.transposed)
         for name, factors in self._layers.items():

@@ -85,8 +85,9 @@ def adapter_base(adapter: Path) -> ModelSource:
     except UserError as error:
         raise UserError(f"The adapter in {adapter} needs its base model. {error} {way_out}") from error
     pin = base_pin(adapter)
-    # A hub commit says nothing of a copy that the user has put in a folder, nor the other way round.
-    if pin is not None and pin.startswith("sha256:") == base.is_folder and pin != base.pin:
+    # A hub commit says nothing of a copy that the user has put in a folder.
+    expected = pin if pin is not None and (pin.startswith("sha256:") or not base.is_folder) else base.pin
+    if expected != base.pin and expected != _remembered_checksum(weight_files(base.path)):
         raise UserError(
             f"The adapter in {adapter} needs its base model, and {name} no longer holds the weights that it "
             f"was trained on. {way_out}"
@@ -124,16 +125,18 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def _find_base(name: str, revision: str | None) -> ModelSource:
     folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if revision is not None or not folder.is_dir():
         return resolve_model(ModelConfig(name=name, revision=revision))
-    files = [file.absolute() for file in _checked_weights(folder, name)]
-    stamps = tuple((file, file.stat().st_size, file.stat().st_ctime_ns) for file in files)
-    return ModelSource(name, folder.resolve(), _remembered_checksum(stamps))
+    return ModelSource(name, folder.resolve(), _remembered_checksum(_checked_weights(folder, name)))
+
+
+def _remembered_checksum(files: list[Path]) -> str:
+    """A start looks for an adapter's base several times, and the base may be many gigabytes."""
+    return _checksum_of(tuple((f.resolve(), f.stat().st_size, f.stat().st_ctime_ns) for f in files))
 
 
 @lru_cache(maxsize=8)
-def _remembered_checksum(stamps: tuple[tuple[Path, int, int], ...]) -> str:
-    """A start looks for an adapter's base several times, and the base may be many gigabytes."""
+def _checksum_of(stamps: tuple[tuple[Path, int, int], ...]) -> str:
     return _checksum([file for file, _, _ in stamps])
 
 

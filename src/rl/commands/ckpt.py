@@ -72,6 +72,10 @@ def export(
         str | None, typer.Option(help="A step, latest (the default), or best by held-out reward.")
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="The weights' precision.")] = Dtype.float32,
+    keep_adapter: Annotated[
+        bool,
+        typer.Option("--keep-adapter", help="Write a LoRA run's adapter alone, not merged into its base."),
+    ] = False,
 ) -> None:
     """Write a checkpoint's model as a Hugging Face folder, with its chat template and a model card."""
     if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -80,7 +84,7 @@ def export(
 
     from rl.export import export_model
 
-    export_model(checkpoint, out, dtype.value)
+    export_model(checkpoint, out, dtype.value, keep_adapter=keep_adapter)
     show(f"Wrote step {checkpoint.step} to {out}, in {dtype.value}.")
 
 
