@@ -1,222 +1,215 @@
-"""The orchestrator's side of the server's API: token ids in, token ids out, and new weights."""
+"""The run's servers as one: token ids in, token ids out, and new weights for all."""
 
 import asyncio
-import ipaddress
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
-
-import openai
 
 from orchestrator.client_config import ClientConfig
 from orchestrator.completer import RequestFailed
+from orchestrator.concurrency import gather_or_cancel
+from orchestrator.servers.completions import Aborted, completion_request
+from orchestrator.servers.connection import Away, Connection, Json, Refused, Unanswered, allow_sockets
+from orchestrator.servers.dialects import Weights
+from orchestrator.servers.discovery import Address, describe_refusal, discover
+from orchestrator.servers.replica import Replica, Unfit, WrongWeights
 from rlcore.errors import RunError
 from rlcore.records import Completion
 
+__all__ = ["Address", "InferenceClient", "ServerInfo", "Weights"]
+
 logger = logging.getLogger(__name__)
 
-# Servers fill omitted fields from the model's generation config, which would change the distribution.
-NEUTRAL_SAMPLING = {
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-}
-
-
-@dataclass(frozen=True)
-class Weights:
-    """A published folder of weights, and the label under which the server holds it."""
-
-    folder: Path
-    label: str
+_PROBE_SECONDS = 60.0
+"""A server that cannot say what it holds in this time counts as away."""
 
 
 @dataclass(frozen=True)
 class ServerInfo:
     max_model_len: int | None
     is_deterministic: bool
-    """Whether a request's answer is the same bits whatever else the server is doing."""
+    """Whether a request's answer is the same bits whatever else the servers are doing."""
 
 
-class _WrongWeights(Exception):
-    pass
+class _Route:
+    """Where the requests of one group go."""
+
+    replica: Replica | None = None
+
+    def move(self, to: Replica | None) -> None:
+        if self.replica is not None:
+            self.replica.groups -= 1
+        if to is not None:
+            to.groups += 1
+        self.replica = to
+
+
+_route: ContextVar[_Route | None] = ContextVar("route", default=None)
 
 
 class InferenceClient:
-    def __init__(
-        self,
-        config: ClientConfig,
-        *,
-        base_url: str,
-        token: str | None,
-        model: str,
-        death_notice: Callable[[], str | None] = lambda: None,
-    ) -> None:
-        """`death_notice` tells why the server will never answer again, or None while it still may."""
-        self._config = config
-        self._base_url = base_url
-        self._root = base_url.removesuffix("/v1")
-        self._model = model
-        self._death_notice = death_notice
-        self._openai = openai.AsyncOpenAI(
-            base_url=base_url,
-            api_key=token or "none",
-            max_retries=0,
-            timeout=config.timeout,
-            # A proxy from the environment cannot reach this machine's loopback.
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=not _is_loopback(base_url)),
-        )
+    def __init__(self, config: ClientConfig, addresses: Sequence[Address], *, model: str) -> None:
+        self._config, self._model = config, model
+        patience = min(_PROBE_SECONDS, config.connect_timeout)
+        self._connections = {
+            address: Connection(address.base_url, address.key, timeout=config.timeout, patience=patience)
+            for address in addresses
+        }
+        self.replicas: list[Replica] = []
         self._slots = asyncio.Semaphore(config.max_concurrent)
+        self._changed = asyncio.Event()
         self._weights: Weights | None = None
-        self._reloading = asyncio.Lock()
-        self._reloads = 0
-
-    async def close(self) -> None:
-        await self._openai.close()
+        allow_sockets(config.max_concurrent * len(addresses))
 
     async def connect(self) -> ServerInfo:
-        """Wait for the server to come up, and address whichever model it serves from now on."""
-        card = ((await self._get("/models")).get("data") or [{}])[0]
-        self._model = card.get("id", self._model)
-        health = await self._get(f"{self._root}/health")
-        return ServerInfo(card.get("max_model_len"), bool(health.get("deterministic")))
+        """Wait for the servers to come up. Those that do not are left out, if any other does."""
+        absences = await gather_or_cancel(self._join(address) for address in self._connections)
+        if not self.replicas:
+            raise RunError(" ".join(filter(None, absences)))
+        for absence in filter(None, absences):
+            logger.warning("%s This launch goes on without it.", absence)
+        order = list(self._connections)
+        self.replicas.sort(key=lambda replica: order.index(replica.address))
+        cards = [replica.card for replica in self.replicas]
+        limit = min((card.max_model_len for card in cards if card.max_model_len), default=None)
+        # Several may run on different hardware, and timing decides which of them gets a group.
+        return ServerInfo(limit, len(self._connections) == 1 and cards[0].is_deterministic)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.close() for replica in self.replicas))
+        for connection in self._connections.values():
+            await connection.close()
+
+    def offer_weights(self, weights: Weights) -> None:
+        """Start sending these weights to every server. No later request is answered by earlier ones."""
+        self._weights = weights
+        for replica in self.replicas:
+            replica.offer(weights)
 
     async def load_weights(self, weights: Weights) -> None:
-        """Have the server take these weights. From now on, no other weights may answer a request."""
-        self._weights = weights
-        body = {"path": str(weights.folder.resolve()), "version": weights.label}
+        """Offer the weights, and wait until every server holds them."""
+        self.offer_weights(weights)
+        await gather_or_cancel(self._wait_until_current(replica) for replica in self.replicas)
+
+    def folders_in_use(self) -> set[Path]:
+        """The published folders that a server is reading, or may yet need."""
+        return {weights.folder for replica in self.replicas for weights in replica.weights_in_use()}
+
+    @contextmanager
+    def one_server(self) -> Iterator[None]:
+        """Requests made in here, by child tasks too, share a server and so its cached prefixes."""
+        token = _route.set(route := _Route())
         try:
-            await self._request(f"{self._root}/update_weights", body)
-        except RequestFailed as error:
-            raise RunError(f"The server at {self._base_url} did not take the new weights: {error}") from None
+            yield
+        finally:
+            route.move(None)
+            _route.reset(token)
 
     async def complete(
         self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
     ) -> Completion:
-        body = {
-            "model": self._model,
-            "prompt": list(prompt_ids),
-            "seed": seed,
-            "temperature": temperature,
-            "max_tokens": max_tokens,
-            "logprobs": 0,
-            "return_token_ids": True,
-            **NEUTRAL_SAMPLING,
-        }
-        if self._weights is not None:
-            body["weight_version"] = self._weights.label
         async with self._slots:
-            # One more round than there can be restarts, each of which loses the weights once.
-            for _ in range(self._config.max_restarts + 2):
-                reloads = self._reloads
-                try:
-                    return _read_completion(await self._request("/completions", body))
-                except _WrongWeights:
-                    await self._reload_weights(seen=reloads)
-        raise RunError(
-            f"The server at {self._base_url} keeps losing this run's weights. Is another run using it?"
-        )
+            request = completion_request(
+                prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens
+            )
+            with nullcontext() if _route.get() else self.one_server():
+                return await self._complete(request, _route.get() or _Route())
 
-    async def _reload_weights(self, seen: int) -> None:
-        async with self._reloading:
-            # Every request in flight finds out at once; one reload serves them all.
-            if self._reloads == seen and self._weights is not None:
-                logger.warning("The server holds other weights. Sending this run's again.")
-                await self.load_weights(self._weights)
-                self._reloads += 1
-
-    async def _get(self, path: str) -> dict[str, Any]:
-        try:
-            return await self._request(path, None, timeout=self._config.connect_timeout)
-        except RequestFailed as error:
-            raise RunError(f"The server at {self._base_url} is not usable: {error}") from None
-
-    async def _request(
-        self, path: str, body: dict[str, Any] | None, *, timeout: float | None = None
-    ) -> dict[str, Any]:
-        """Retry a failed request a set number of times, and an absent server for a set time."""
-        timeout = timeout or self._config.timeout
-        failures = 0
-        away_until = math.inf
+    async def _complete(self, request: Json, route: _Route) -> Completion:
+        """Retry a failed request a set number of times, and absent servers for a set time."""
+        failures = losses = 0
+        deadline = math.inf
+        failed: Replica | None = None
         while True:
+            if failed or not self._well():
+                deadline = min(deadline, time.monotonic() + self._config.connect_timeout)
+            replica, offered = await self._choose(route, failed, deadline), self._weights
             try:
-                return await self._send(path, body, timeout)
-            except (TimeoutError, openai.APITimeoutError):
-                cause, away = f"no answer within {timeout:g} s", False
-            except openai.APIConnectionError as error:
-                cause, away = f"no connection ({error.__cause__ or error})", True
-            except openai.APIStatusError as error:
-                cause, away = self._retryable_cause(error), error.status_code == 503
-            if notice := self._death_notice():
-                raise RunError(notice)
-            if away:
-                away_until = min(away_until, time.monotonic() + self._config.connect_timeout)
-                if time.monotonic() >= away_until:
+                return await replica.complete(request)
+            except WrongWeights:
+                # An update that overtakes the request is no loss.
+                losses += offered == self._weights
+                if losses > self._config.max_restarts + 2:
                     raise RunError(
-                        f"The server at {self._base_url} has been away for "
-                        f"{self._config.connect_timeout:g} s (--orchestrator.client.connect-timeout): "
-                        f"{cause}."
-                    )
-            elif (failures := failures + 1) > self._config.max_retries:
-                raise RequestFailed(f"{cause}, in {failures} tries")
-            logger.debug("Retrying %s: %s.", path, cause)
-            await asyncio.sleep(min(0.25 * 2**failures, 10.0))
+                        f"The server at {replica.address.base_url} keeps losing this run's weights. "
+                        "Is another run using it?"
+                    ) from None
+                continue
+            except (Away, Unfit) as error:
+                if time.monotonic() >= deadline:
+                    raise RunError(self._absence(replica.address, error)) from None
+            except (Unanswered, Aborted, Refused) as error:
+                self._raise_if_final(replica, error)
+                if (failures := failures + 1) > self._config.max_retries:
+                    raise RequestFailed(f"{error}, in {failures} tries") from None
+                deadline = math.inf
+            failed = replica
+            if replica.trouble is None:
+                await asyncio.sleep(min(0.25 * 2**failures, 10.0))
 
-    async def _send(self, path: str, body: dict[str, Any] | None, timeout: float) -> dict[str, Any]:
-        options: openai.RequestOptions = {"timeout": timeout}
-        # The client's own timeout is per read, so it alone would let a trickling answer last for ever.
-        async with asyncio.timeout(timeout):
-            if body is None:
-                answer = await self._openai.get(path, cast_to=object, options=options)
-            else:
-                answer = await self._openai.post(path, cast_to=object, body=body, options=options)
-        return answer if isinstance(answer, dict) else {}
+    async def _choose(self, route: _Route, failed: Replica | None, deadline: float) -> Replica:
+        """The group's server. If it has none, or that one has failed, the least busy of the others."""
+        while not (well := self._well()):
+            await self._wait_for_change(self.replicas, deadline)
+        if route.replica is None or route.replica not in well or route.replica is failed:
+            route.move(min(well, key=lambda replica: (replica is failed, replica.groups)))
+        assert route.replica is not None
+        return route.replica
 
-    def _retryable_cause(self, error: openai.APIStatusError) -> str:
-        """Describe a status that another try may cure. Raise for any other."""
-        detail = error.body.get("message") if isinstance(error.body, dict) else None
-        cause = f"HTTP {error.status_code} ({str(detail or error.message)[:300]})"
-        if error.status_code == 409:
-            raise _WrongWeights from None
-        if error.status_code in (401, 403):
-            raise RunError(
-                f"The server at {self._base_url} refused this run's token (HTTP {error.status_code}). "
-                f"Set {self._config.api_key_var} to the same value for the server and the run."
-            ) from None
-        if error.status_code in (404, 405):
-            raise RunError(f"{error.request.url} answered {cause}.") from None
-        if error.status_code < 500 and error.status_code not in (408, 429):
-            raise RequestFailed(cause) from None
-        return cause
+    def _well(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.trouble is None]
 
+    def _raise_if_final(self, replica: Replica, error: Exception) -> None:
+        if isinstance(error, Refused) and (error.is_about_the_key or error.is_about_the_route):
+            raise RunError(describe_refusal(replica.address, self._config, error)) from None
+        if isinstance(error, Refused) and not error.may_pass:
+            raise RequestFailed(str(error)) from None
 
-def _read_completion(answer: dict[str, Any]) -> Completion:
-    choice = (answer.get("choices") or [{}])[0]
-    finish_reason = choice.get("finish_reason")
-    if finish_reason not in ("stop", "length"):
-        raise RequestFailed(f"the server ended the completion with {finish_reason!r}")
-    token_ids = choice.get("token_ids")
-    logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
-    if not token_ids:
-        raise RunError("The server returned no token ids. Training needs the ids that it sampled, not text.")
-    if logprobs is None or len(logprobs) != len(token_ids):
-        raise RunError("The server did not return one logprob for each sampled token.")
-    if not all(isinstance(logprob, int | float) and math.isfinite(logprob) for logprob in logprobs):
-        raise RequestFailed("the server returned a logprob that is not finite")
-    return Completion(tuple(token_ids), tuple(map(float, logprobs)), choice.get("text") or "", finish_reason)
+    async def _join(self, address: Address) -> str | None:
+        connection = self._connections[address]
+        try:
+            card = await discover(address, connection, self._config, self._model)
+        except Away as away:
+            return self._absence(address, away)
+        replica: Replica = Replica(address, connection, card, self._config, lambda: self._announce(replica))
+        self.replicas.append(replica)
+        return None
 
+    async def _wait_until_current(self, replica: Replica) -> None:
+        deadline = time.monotonic() + self._config.connect_timeout
+        with suppress(Away, Unfit):
+            await replica.confirm()
+        while replica.trouble is not None:
+            await self._wait_for_change([replica], deadline)
 
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    async def _wait_for_change(self, troubled: Sequence[Replica], deadline: float) -> None:
+        if time.monotonic() >= deadline or all(isinstance(each.trouble, Unfit) for each in troubled):
+            raise RunError("\n".join(self._absence(each.address, each.trouble) for each in troubled))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(deadline - time.monotonic(), self._config.connect_timeout)):
+                await self._changed.wait()
+
+    def _announce(self, replica: Replica) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+        url, trouble = replica.address.base_url, replica.trouble
+        if trouble is None:
+            logger.info("The server at %s is back, with the current weights.", url)
+        elif isinstance(trouble, Away):
+            fate = "moves to the others" if self._well() else "waits"
+            logger.warning("The server at %s is away: %s. Its work %s.", url, trouble, fate)
+        elif not all(isinstance(each.trouble, Unfit) for each in self.replicas):
+            logger.warning("%s It gets no more work until it is restarted.", trouble)
+
+    def _absence(self, address: Address, trouble: Exception | None) -> str:
+        if isinstance(trouble, Unfit):
+            return str(trouble)
+        return (
+            f"The server at {address.base_url} has been away for {self._config.connect_timeout:g} s "
+            f"(--orchestrator.client.connect-timeout): {trouble}."
+        )

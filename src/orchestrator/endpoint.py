@@ -7,10 +7,11 @@ from typing import Any
 
 import openai
 
-from orchestrator.client import NEUTRAL_SAMPLING, _read_completion
 from orchestrator.completer import RequestFailed
 from orchestrator.dialogue import NoRoom, ToolSchemas, turn_seed
 from orchestrator.environments.tool_text import tools_as_text
+from orchestrator.servers.completions import completion_request, read_completion
+from orchestrator.servers.connection import Refused
 from rlcore.errors import RunError
 from rlcore.records import Completion, Message, RolloutRequest, Trace
 
@@ -33,14 +34,8 @@ class Endpoint:
     async def complete(
         self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
     ) -> Completion:
-        body = {
-            "prompt": list(prompt_ids),
-            "seed": seed,
-            "temperature": temperature,
-            "max_tokens": max_tokens,
-        }
-        extras = {"logprobs": 0, "return_token_ids": True, **NEUTRAL_SAMPLING}
-        return _read_completion(await self._post("/completions", body | extras))
+        body = completion_request(prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens)
+        return read_completion(await self._post("/completions", body))
 
     async def chat(
         self, messages: Sequence[Message], *, seed: int, temperature: float, max_tokens: int | None
@@ -53,7 +48,7 @@ class Endpoint:
             body[self._limit_field] = max_tokens
         try:
             return _read_chat(await self._post("/chat/completions", body))
-        except _Refused as error:
+        except _BadRequest as error:
             if _TOO_LONG.search(str(error)):
                 raise NoRoom(str(error)) from None
             if "max_tokens" in body and "max_completion_tokens" in str(error):
@@ -116,19 +111,17 @@ async def served_model(client: openai.AsyncOpenAI, how_to_name: str) -> str:
     return names[0]
 
 
-class _Refused(RequestFailed):
+class _BadRequest(RequestFailed):
     """The server finds fault with the request itself."""
 
 
 def _status_error(error: openai.APIStatusError) -> Exception:
-    if error.status_code in (401, 403):
-        # Without the body, in which some servers quote the key.
-        return RunError(f"{error.request.url} refused the API key (HTTP {error.status_code}).")
-    detail = error.body.get("message") if isinstance(error.body, dict) else None
-    cause = f"HTTP {error.status_code} ({str(detail or error.message)[:300]})."
-    if error.status_code in (404, 405):
-        return RunError(f"{error.request.url} answered {cause}")
-    return _Refused(cause) if error.status_code in (400, 413, 422) else RequestFailed(cause)
+    refusal = Refused.of(error)
+    if refusal.is_about_the_key:
+        return RunError(f"{error.request.url} refused the API key (HTTP {refusal.status}).")
+    if refusal.is_about_the_route:
+        return RunError(f"At {error.request.url.netloc.decode()}, {refusal}.")
+    return _BadRequest(f"{refusal}.") if refusal.status in (400, 413, 422) else RequestFailed(f"{refusal}.")
 
 
 def _read_chat(answer: dict[str, Any]) -> Completion:

@@ -1,36 +1,36 @@
-"""One evaluation outside a run: on the embedded server as training samples, or on an endpoint by chat."""
+"""One evaluation outside a run: on its own server as training samples, or on an endpoint by chat."""
 
 import asyncio
 import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import openai
 from rich.console import Console
 from rich.progress import Progress
 
 from buffers.export import check_destination, write_history
 from buffers.problems import ProblemSet
-from orchestrator.client import InferenceClient, _is_loopback
 from orchestrator.endpoint import ChatDialogue, Endpoint, served_model
 from orchestrator.environments.loading import load_task
 from orchestrator.environments.task import Task
 from orchestrator.eval_config import EvalConfig
 from orchestrator.evaluation import Evaluation, Evaluator
-from orchestrator.rollouts import RolloutSampler, Sampler
+from orchestrator.rollouts import Sampler
+from orchestrator.servers.connection import open_client
+from orchestrator.servers.sampler import RoutedSampler
 from policy.source import resolve_model
 from policy.tokenizer import ChatTokenizer
 from rl.config import RunConfig
 from rl.eval_settings import UNNAMED, EvalSettings
-from rl.server_process import embedded_server
+from rl.run.serving import start_serving
 from rlcore.errors import RunError, UserError
-from rlcore.records import Group, Origin
+from rlcore.records import Group, Origin, RolloutRequest
+from rlcore.seeds import derive_seed
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ async def _evaluate(
     settings: EvalSettings, task: Task, problems: ProblemSet, which: str, samples: Path | None
 ) -> Evaluation:
     config = settings.config
-    connect = _on_endpoint if config.orchestrator.client.base_url else _on_embedded_server
+    connect = _on_endpoint if config.orchestrator.client.base_url else _on_own_server
     async with connect(config, task) as (sampler, model):
         evaluator = Evaluator(
             config.orchestrator.eval or EvalConfig(),
@@ -98,56 +98,42 @@ async def _evaluate(
 
 
 @asynccontextmanager
-async def _on_embedded_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
+async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
     orchestrator = config.orchestrator
     source = resolve_model(config.model)
-    with embedded_server(source, config.inference, max_restarts=orchestrator.client.max_restarts) as server:
+    with start_serving(config, source, config.inference.threads) as serving:
         tokenizer = ChatTokenizer.load(source.path)
-        client = InferenceClient(
-            orchestrator.client,
-            base_url=server.base_url,
-            token=server.token,
-            model=source.name,
-            death_notice=server.death_notice,
-        )
+        client = serving.client()
         try:
-            seq_len = min(
-                orchestrator.seq_len, (await client.connect()).max_model_len or orchestrator.seq_len
-            )
-            timeout = orchestrator.environment_timeout
-            yield RolloutSampler(task, client, tokenizer, seq_len=seq_len, timeout=timeout), source.name
-        except RunError:
-            if server.refusal is not None:
-                raise UserError(server.refusal) from None
-            raise
+            limit = (await serving.connect(client)).max_model_len or orchestrator.seq_len
+            seq_len, timeout = min(orchestrator.seq_len, limit), orchestrator.environment_timeout
+            yield RoutedSampler(task, client, tokenizer, seq_len=seq_len, timeout=timeout), source.name
         finally:
             await client.close()
 
 
 @asynccontextmanager
 async def _on_endpoint(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
-    options = config.orchestrator.client
-    key = os.environ.get(options.api_key_var)
-    if not key and "api_key_var" in options.model_fields_set:
-        raise UserError(
-            f"The environment variable {options.api_key_var}, for the endpoint's key, is not set."
-        )
-    async with openai.AsyncOpenAI(
-        base_url=options.base_url,
-        api_key=key or "none",  # Left unset, the client would send OPENAI_API_KEY to any address.
-        max_retries=options.max_retries,
-        timeout=options.timeout,
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=not _is_loopback(options.base_url or "")),
-    ) as client:
-        model = (
-            config.model.name if config.model.name != UNNAMED else await served_model(client, "--model-name")
-        )
-        deadline = options.timeout * (options.max_retries + 1)
-        endpoint = Endpoint(client, model, max_concurrent=options.max_concurrent, timeout=deadline)
-        sampler = Sampler(
-            task, partial(ChatDialogue, endpoint=endpoint), config.orchestrator.environment_timeout
-        )
-        yield sampler, f"{model} at {options.base_url}"
+    options, model = config.orchestrator.client, config.model.name
+    share = max(1, options.max_concurrent // len(options.base_urls))
+    deadline = options.timeout * (options.max_retries + 1)
+    endpoints: list[Endpoint] = []
+
+    def open_dialogue(request: RolloutRequest) -> ChatDialogue:
+        # By problem, so that a group finds its prompt in one server's cache.
+        return ChatDialogue(request, endpoints[derive_seed(request.problem.id) % len(endpoints)])
+
+    async with AsyncExitStack() as cleanup:
+        for url in options.base_urls:
+            client = open_client(
+                url, options.read_key(), max_retries=options.max_retries, timeout=options.timeout
+            )
+            await cleanup.enter_async_context(client)
+            if model == UNNAMED:
+                model = await served_model(client, "--model-name")
+            endpoints.append(Endpoint(client, model, max_concurrent=share, timeout=deadline))
+        sampler = Sampler(task, open_dialogue, config.orchestrator.environment_timeout)
+        yield sampler, f"{model} at {', '.join(options.base_urls)}"
 
 
 @contextmanager

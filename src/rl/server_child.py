@@ -1,4 +1,4 @@
-"""The process behind `embedded_server`. It takes its orders on stdin, and ends when stdin does."""
+"""The process behind a `ServerProcess`. It takes its orders on stdin, and ends when stdin does."""
 
 import json
 import logging
@@ -6,9 +6,11 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from rlcore.errors import UserError
 
@@ -19,6 +21,20 @@ def main() -> int:
         signal.signal(number, signal.SIG_IGN)
     orders = json.loads(sys.stdin.readline() or sys.exit())
     threading.Thread(target=_exit_with, args=(orders["parent"],), daemon=True).start()
+    return _stand_by(orders["command"]) if "command" in orders else _serve(orders)
+
+
+def _stand_by(command: list[str]) -> int:
+    """Run a program that would not notice the launcher's death by itself."""
+    try:
+        status = subprocess.call(command, stdin=subprocess.DEVNULL)
+    except OSError as error:
+        print(f"Cannot run {command[0]}: {error.strerror}.", file=sys.stderr)
+        return 2
+    return 128 - status if status < 0 else status
+
+
+def _serve(orders: dict[str, Any]) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("inference").setLevel(logging.INFO)
 
@@ -40,4 +56,5 @@ def _exit_with(parent: int) -> None:
     # The pipe closes at once, unless a fork of the launcher still holds it.
     while not select.select([sys.stdin], [], [], 1.0)[0] and os.getppid() == parent:
         pass
-    os._exit(0)
+    # This process leads a group of its own, which holds all that the server has started.
+    os.killpg(os.getpid(), signal.SIGKILL)

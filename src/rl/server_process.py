@@ -1,43 +1,70 @@
-"""Starts the embedded server as a child process, and keeps it running."""
+"""Starts a server as a child process, and keeps it running."""
 
 import http.client
 import json
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 
 from inference.config import InferenceConfig
 from policy.source import ModelSource
+from rl.children import module_command
 
 logger = logging.getLogger(__name__)
 
-_HOST = "127.0.0.1"
+HOST = "127.0.0.1"
 _PROBE_SECONDS = 2.0
 _EXIT_SECONDS = 10.0
+# Under torchrun, these would make a server join the trainer's group of processes.
+_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+@dataclass(frozen=True)
+class Program:
+    """What to start. Secrets travel on stdin or in the environment, never on a command line."""
+
+    port: int
+    token: str = field(repr=False)
+    orders: Mapping[str, object] = field(repr=False)
+    """For `rl.server_child`."""
+    environment: Mapping[str, str] = field(repr=False)
+    listener: socket.socket | None = None
+    """If the socket is ours, requests wait in its backlog while the server starts or restarts."""
+
+
+def embedded_program(source: ModelSource, config: InferenceConfig) -> Program:
+    listener, token = socket.create_server((HOST, 0), backlog=4096), secrets.token_urlsafe(32)
+    orders = {
+        "socket": listener.fileno(),
+        "token": token,
+        "name": source.name,
+        "path": str(source.path),
+        "pin": source.pin,
+        "config": config.model_dump(mode="json", include=set(InferenceConfig.model_fields)),
+    }
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if config.threads else ()
+    return Program(
+        listener.getsockname()[1], token, orders, dict.fromkeys(names, str(config.threads)), listener
+    )
 
 
 class ServerProcess:
-    def __init__(
-        self, source: ModelSource, config: InferenceConfig, max_restarts: int, patience: float
-    ) -> None:
+    def __init__(self, program: Program, max_restarts: int, patience: float) -> None:
         """A server that gives no sign of health for `patience` seconds counts as dead."""
-        # The socket is ours, so the port outlives a restart, and requests wait in its backlog meanwhile.
-        self._socket = socket.create_server((_HOST, 0), backlog=4096)
-        self._port = self._socket.getsockname()[1]
-        self.base_url = f"http://{_HOST}:{self._port}/v1"
-        self.token = secrets.token_urlsafe(32)
+        self.base_url = f"http://{HOST}:{program.port}/v1"
+        self.token = program.token
         self.refusal: str | None = None
         """Why the server would not start, if that is a mistake of the user's."""
-        self._source, self._config = source, config
+        self._program = program
         self._max_restarts, self._patience = max_restarts, patience
         self._death_notice: str | None = None
         self._last_lines: deque[str] = deque(maxlen=15)
@@ -55,35 +82,24 @@ class ServerProcess:
         with self._spawning:
             self._stopping.set()
             self._end_child()
-        self._socket.close()
+        self._close_listener()
 
     def _spawn(self) -> None:
-        environment = dict(os.environ)
-        if self._config.threads:
-            environment["OMP_NUM_THREADS"] = environment["MKL_NUM_THREADS"] = str(self._config.threads)
-        # By its path, so that no rl.py on the user's PYTHONPATH can stand in for it.
-        launcher = "import sys; sys.path.insert(0, sys.argv[1]); import rl; del sys.path[0]; "
-        launcher += "import rl.server_child; sys.exit(rl.server_child.main())"
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        listener = self._program.listener
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", launcher, str(Path(__file__).parents[1])],
+            module_command("rl.server_child"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=[self._socket.fileno()],
-            env=environment,
+            pass_fds=[listener.fileno()] if listener else [],
+            env={**inherited, **self._program.environment},
             start_new_session=True,
         )
         self._reader = threading.Thread(target=self._read_output, args=(self._child,), daemon=True)
         self._reader.start()
-        orders = {
-            "parent": os.getpid(),
-            "socket": self._socket.fileno(),
-            "token": self.token,
-            "name": self._source.name,
-            "path": str(self._source.path),
-            "pin": self._source.pin,
-            "config": self._config.model_dump(mode="json"),
-        }
+        self._is_ended = False
+        orders = {"parent": os.getpid(), **self._program.orders}
         assert self._child.stdin is not None
         with suppress(BrokenPipeError):
             os.write(self._child.stdin.fileno(), json.dumps(orders).encode() + b"\n")
@@ -119,7 +135,7 @@ class ServerProcess:
             f"Its last log lines:{output}"
         )
         # Requests that wait in the backlog now fail, and find the notice.
-        self._socket.close()
+        self._close_listener()
 
     def _watch(self) -> str:
         """Wait until the server is of no more use, and say why."""
@@ -143,27 +159,25 @@ class ServerProcess:
     def _health(self) -> int | None:
         with (
             suppress(OSError, http.client.HTTPException),
-            closing(http.client.HTTPConnection(_HOST, self._port, timeout=_PROBE_SECONDS)) as connection,
+            closing(
+                http.client.HTTPConnection(HOST, self._program.port, timeout=_PROBE_SECONDS)
+            ) as connection,
         ):
             connection.request("GET", "/health")
             return connection.getresponse().status
         return None
 
     def _end_child(self) -> None:
-        self._child.kill()
+        # The whole group, since vLLM's workers would keep their GPUs. Only once: ids are used again.
+        if not self._is_ended:
+            self._is_ended = True
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(_EXIT_SECONDS)
         if self._child.stdin is not None:
             self._child.stdin.close()
 
-
-@contextmanager
-def embedded_server(
-    source: ModelSource, config: InferenceConfig, *, max_restarts: int = 0, patience: float = 600.0
-) -> Iterator[ServerProcess]:
-    """A server on a free loopback port. It is given at once: requests wait until it has loaded the model."""
-    server = ServerProcess(source, config, max_restarts, patience)
-    try:
-        yield server
-    finally:
-        server.stop()
+    def _close_listener(self) -> None:
+        if self._program.listener is not None:
+            self._program.listener.close()

@@ -1,16 +1,17 @@
-"""The server that a run samples from: starting the embedded one, and connecting to it or to the user's."""
+"""The servers that a run samples from: starting its own, and connecting to them or to the user's."""
 
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from inference.config import EngineConfig
 from orchestrator.client_config import ClientConfig
 from policy.source import ModelSource
 from rl.config import RunConfig
-from rl.server_process import ServerProcess, embedded_server
+from rl.server_process import ServerProcess, embedded_program
+from rl.vllm_program import Adapters, find_vllm, visible_gpus, vllm_programs
 from rlcore.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -23,53 +24,91 @@ logger = logging.getLogger(__name__)
 class Serving:
     config: ClientConfig
     source: ModelSource
-    process: ServerProcess | None
+    processes: tuple[ServerProcess, ...]
 
     def client(self) -> "InferenceClient":
-        from orchestrator.client import InferenceClient
+        from orchestrator.client import Address, InferenceClient
 
-        process = self.process
-        return InferenceClient(
-            self.config,
-            base_url=process.base_url if process else str(self.config.base_url),
-            token=process.token if process else os.environ.get(self.config.api_key_var),
-            model=self.source.name,
-            death_notice=process.death_notice if process else lambda: None,
-        )
+        addresses = [Address(each.base_url, each.token, each.death_notice) for each in self.processes]
+        addresses += [Address(url, self.config.read_key()) for url in self.config.base_urls]
+        return InferenceClient(self.config, addresses, model=self.source.name)
 
     async def connect(self, client: "InferenceClient") -> "ServerInfo":
-        if self.process is None:
-            logger.info("Waiting for the server at %s.", self.config.base_url)
+        if self.config.base_urls:
+            logger.info("Waiting for %s.", ", ".join(self.config.base_urls))
         try:
-            return await client.connect()
+            served = await client.connect()
         except RunError:
-            if self.process and self.process.refusal:
-                raise UserError(self.process.refusal) from None
+            if refusal := next((each.refusal for each in self.processes if each.refusal), None):
+                raise UserError(refusal) from None
             raise
+        for replica in client.replicas:
+            if replica.card.model != self.source.name:
+                logger.info(
+                    "The server at %s calls its model %s. It gets the weights of %s, and keeps its own "
+                    "config and end tokens.",
+                    *(replica.address.base_url, replica.card.model, self.source.name),
+                )
+        return served
 
     def stop(self) -> None:
         """A server that the user started is left alone."""
-        if self.process is not None:
-            self.process.stop()
+        for process in self.processes:
+            process.stop()
 
 
 def check_serving(config: RunConfig) -> None:
-    client = config.orchestrator.client
-    if client.base_url and not os.environ.get(client.api_key_var):
-        raise UserError(
-            f"The server at {client.base_url} takes weights only with its token. "
-            f"Set {client.api_key_var} to the value that the server was started with."
-        )
+    client, inference = config.orchestrator.client, _engine(config)
+    if client.base_url:
+        client.read_key()
+    elif client.server_type != "auto":
+        raise UserError("--orchestrator.client.server-type describes base_url, which is not set.")
+    elif inference.engine == "vllm":
+        device = config.trainer.device
+        if device != "cpu" and (index := int(device.partition(":")[2] or 0)) in inference.gpus:
+            raise UserError(
+                f"The trainer uses GPU {index}, and vLLM would fill its memory. "
+                "Change --inference.gpus or --trainer.device."
+            )
+        visible_gpus(inference.gpus)
+        find_vllm()
 
 
 @contextmanager
 def start_serving(config: RunConfig, source: ModelSource, threads: int | None) -> Iterator[Serving]:
-    client = config.orchestrator.client
-    if client.base_url:
-        yield Serving(client, source, None)
-        return
-    inference = config.inference.model_copy(update={"threads": threads})
+    client, inference = config.orchestrator.client, _engine(config).model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
-    with embedded_server(source, inference, max_restarts=client.max_restarts, patience=patience) as process:
-        yield Serving(client, source, process)
+    if client.base_url:
+        programs = []
+    elif inference.engine == "vllm":
+        # It would reserve memory for the model's whole context, and it is silent for minutes as it starts.
+        length = inference.max_model_len or _longest_sequence(config, source)
+        inference = inference.model_copy(update={"max_model_len": length})
+        programs, patience = vllm_programs(source, inference, _adapters(config)), client.connect_timeout
+        logger.info("Starting vLLM, which may take minutes.")
+    else:
+        programs = [embedded_program(source, inference)]
+    with ExitStack() as cleanup:
+        processes = []
+        for program in programs:
+            processes.append(ServerProcess(program, client.max_restarts, patience))
+            cleanup.callback(processes[-1].stop)
+        yield Serving(client, source, tuple(processes))
+
+
+def _engine(config: RunConfig) -> EngineConfig:
+    return EngineConfig.model_validate(config.inference.model_dump())
+
+
+def _longest_sequence(config: RunConfig, source: ModelSource) -> int:
+    from policy.tokenizer import ChatTokenizer
+
+    seq_len = config.orchestrator.seq_len
+    return min(seq_len, ChatTokenizer.load(source.path).context_length or seq_len)
+
+
+def _adapters(config: RunConfig) -> Adapters | None:
+    lora = config.trainer.lora
+    overlap = config.orchestrator.schedule != "exact"
+    return Adapters(lora.rank, config.async_level + 3 if overlap else 1) if lora else None

@@ -1,0 +1,1 @@
+"""Talking to one inference server: ours, vLLM or SGLang."""
