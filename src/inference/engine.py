@@ -164,11 +164,13 @@ class Engine:
     def _update(self, update: _Update) -> None:
         try:
             weights = self.model.reader.read(update.folder)
+            heads = self.model.steering.read(update.folder)
         except Exception as error:
             update.fail(ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path"))
             return
         # A failure from here on stops the engine, so that a mixture of versions is never served.
         self.model.runner.load(weights)
+        self.model.steering.use(heads)
         del weights  # Unmaps the files before the caller hears that it may delete them.
         self.weight_version = update.version
         update.done.set_result(None)

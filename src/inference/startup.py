@@ -16,6 +16,7 @@ from inference.config import InferenceConfig
 from inference.plain import PlainRunner
 from inference.prefixes import BLOCK_SIZE, Block, Node
 from inference.runner import Context, Runner
+from inference.steering import Steering
 from policy.devices import pick_device
 from policy.loading import load_model
 from policy.source import first_line
@@ -32,6 +33,7 @@ _TRIAL_LENGTH = 7
 class LoadedModel:
     runner: Runner
     reader: WeightReader
+    steering: Steering
     vocabulary_size: int
     max_model_len: int
     deterministic: bool
@@ -57,11 +59,14 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     else:
         _return_freed_memory()
         blocks, length = _size_cache(config, block_bytes, length)
-        return LoadedModel(BatchedRunner(block_model, blocks), reader, vocabulary, length, True)
+        steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
+        return LoadedModel(BatchedRunner(block_model, blocks), reader, steering, vocabulary, length, True)
     logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
     model = block_model = None  # type: ignore[assignment]  # Freed before the unchanged model is loaded.
-    runner, repeats = _plain_runner(load_model(path, device), tokens, expected)
-    return LoadedModel(runner, reader, vocabulary, length, repeats)
+    model = load_model(path, device)
+    runner, repeats = _plain_runner(model, tokens, expected)
+    steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
+    return LoadedModel(runner, reader, steering, vocabulary, length, repeats)
 
 
 def _try_batching(model: BlockModel, tokens: list[int], expected: Tensor, length: int) -> int:

@@ -2,14 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 
 from orchestrator.advantages import advantage_function
 from orchestrator.config import OrchestratorConfig
 from rlcore.records import Dropped, Group, Rollout, Sample
+from trainer.config import Algorithm
 
 TRAINED = "trained"
+REPLAYED = "replayed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +20,7 @@ class Entry:
     rollout: Rollout
     advantage: float | None
     status: str
-    """`trained`, or why not."""
+    """`trained`, `replayed` if it is trained again, or why not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +30,15 @@ class Batch:
     step: int
     entries: tuple[Entry, ...]
     groups: int
+    """How many draws it trains for the first time."""
     dropped: Mapping[str, int]
     """How many further groups were dropped while this batch was filled, by reason."""
     metrics: Mapping[str, float]
 
     @property
     def samples(self) -> list[Sample]:
-        return [
-            Sample(entry.rollout, entry.advantage or 0.0) for entry in self.entries if entry.status == TRAINED
-        ]
+        trained = (entry for entry in self.entries if entry.status in (TRAINED, REPLAYED))
+        return [Sample(entry.rollout, entry.advantage or 0.0) for entry in trained]
 
 
 def make_batch(
@@ -45,8 +47,16 @@ def make_batch(
     dropped: Sequence[Dropped],
     metrics: Mapping[str, float],
     config: OrchestratorConfig,
+    algorithm: Algorithm = "grpo",
+    replayed: Sequence[Group] = (),
 ) -> Batch:
-    entries = [entry for group in groups for entry in _released_entries(group, config)]
+    entries = [entry for group in groups for entry in _released_entries(group, config, algorithm)]
+    entries += [
+        replace(entry, status=REPLAYED)
+        for group in replayed
+        for entry in _released_entries(group, config, algorithm)
+        if entry.status == TRAINED
+    ]
     entries += [
         Entry(drop.group.draw, rollout, None, rollout.error.kind if rollout.error else drop.reason)
         for drop in dropped
@@ -60,15 +70,17 @@ def make_batch(
         dropped=dict(Counter(drop.reason for drop in dropped)),
         metrics={
             **_reward_metrics(groups),
-            **_completion_metrics(step, groups),
+            **_completion_metrics(groups),
+            "policy_lag/max": _largest_lag(step, [*groups, *replayed]),
             **{f"rollouts/{status}": count for status, count in sorted(statuses.items())},
             **metrics,
         },
     )
 
 
-def _released_entries(group: Group, config: OrchestratorConfig) -> list[Entry]:
-    advantage_of = advantage_function(config.advantage_type, group.rollouts)
+def _released_entries(group: Group, config: OrchestratorConfig, algorithm: Algorithm) -> list[Entry]:
+    kind = config.advantage_type or ("rloo" if algorithm == "rloo" else "grpo")
+    advantage_of = advantage_function(kind, group.rollouts)
     entries = []
     for rollout in group.rollouts:
         if rollout.reward is None:
@@ -77,9 +89,9 @@ def _released_entries(group: Group, config: OrchestratorConfig) -> list[Entry]:
             )
         else:
             masked = config.mask_truncated_completions and rollout.finish_reason == "length"
-            entries.append(
-                Entry(group.draw, rollout, advantage_of(rollout.reward), "truncated" if masked else TRAINED)
-            )
+            # PPO has one for each token, from its value head.
+            advantage = None if algorithm == "ppo" else advantage_of(rollout.reward)
+            entries.append(Entry(group.draw, rollout, advantage, "truncated" if masked else TRAINED))
     return entries
 
 
@@ -100,10 +112,14 @@ def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
     return {name: fmean(values[name]) for name in sorted(values)}
 
 
-def _completion_metrics(step: int, groups: Sequence[Group]) -> dict[str, float]:
+def _completion_metrics(groups: Sequence[Group]) -> dict[str, float]:
     scored = [rollout for group in groups for rollout in group.rollouts if rollout.reward is not None]
     return {
         "completion/mean_tokens": fmean(rollout.sampled_tokens for rollout in scored),
         "completion/truncated_share": fmean(rollout.finish_reason == "length" for rollout in scored),
-        "policy_lag/max": max(step - 1 - rollout.origin.policy_version for rollout in scored),
     }
+
+
+def _largest_lag(step: int, groups: Sequence[Group]) -> int:
+    scored = (rollout for group in groups for rollout in group.rollouts if rollout.reward is not None)
+    return max(step - 1 - rollout.origin.policy_version for rollout in scored)

@@ -19,6 +19,7 @@ from rlcore.errors import RunError
 from rlcore.records import Dropped, Group, Origin, Problem, RolloutRequest
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from trainer.config import Algorithm
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class _Saved:
 
 
 class BatchQueue:
+    samples_the_policy = True
+
     def __init__(
         self,
         config: OrchestratorConfig,
@@ -55,11 +58,13 @@ class BatchQueue:
         *,
         seed: int,
         async_level: int,
+        algorithm: Algorithm = "grpo",
     ) -> None:
         self._config = config
         self._buffer = buffer
         self._sampler = sampler
         self._seed = seed
+        self._algorithm = algorithm
         self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
         self._slots = asyncio.Semaphore(math.ceil(config.client.max_concurrent / config.rollouts_per_example))
@@ -79,6 +84,9 @@ class BatchQueue:
             self._filling = replace(self._filling, pending=(), rewards=self._filling.rewards + rewards)
             self._note_dropped(self._buffer.update(groups))
         self._release(step, wanted)
+
+    def take(self) -> Batch:
+        return self.batches.pop(0)
 
     def clear(self) -> None:
         self.batches.clear()
@@ -135,8 +143,8 @@ class BatchQueue:
         self._filling = replace(self._filling, dropped=(*self._filling.dropped, *dropped))
 
     def _release(self, step: int, wanted: int) -> None:
-        groups = self._buffer.sample_rollouts(wanted)
-        filling = self._filling
+        release = self._buffer.release(wanted)
+        groups, size, filling = release.fresh, len(release.fresh) + len(release.replayed), self._filling
         if not groups:
             # A resume gets a new allowance of draws.
             self._filling = replace(filling, draws=0)
@@ -144,15 +152,19 @@ class BatchQueue:
                 f"Batch {step} has no group to train on after {filling.draws} draws "
                 f"(--buffer.max-draws-factor). Dropped: {_describe(filling.dropped)}."
             )
-        if len(groups) < wanted:
+        if size < wanted:
             logger.warning(
                 "Batch %d has only %d of %d groups after %d draws (--buffer.max-draws-factor). Dropped: %s.",
-                *(step, len(groups), wanted, filling.draws, _describe(filling.dropped)),
+                *(step, size, wanted, filling.draws, _describe(filling.dropped)),
             )
         metrics: dict[str, float] = {"draws": filling.draws, **self._buffer.take_metrics()}
         if filling.rewards:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
-        self.batches.append(make_batch(step, groups, filling.dropped, metrics, self._config))
+        self.batches.append(
+            make_batch(
+                step, groups, filling.dropped, metrics, self._config, self._algorithm, release.replayed
+            )
+        )
         self._filling = Filling()
 
 

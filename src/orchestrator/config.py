@@ -9,6 +9,7 @@ from orchestrator.advantages import AdvantageType
 from orchestrator.client_config import ClientConfig
 from orchestrator.environments.config import EnvironmentConfig, ReverseTextConfig
 from orchestrator.eval_config import EvalConfig
+from orchestrator.offline.config import OfflineConfig
 from rlcore.config import Config
 
 
@@ -50,7 +51,9 @@ class OrchestratorConfig(Config):
     micro_batch_size: int | None = Field(None, ge=1, description="The most rollouts in one training pass.")
     seq_len: int = Field(2048, ge=2, description="The most tokens in a rollout, its prompt included.")
     schedule: Literal["exact"] = Field("exact", description="How sampling and training take turns.")
-    advantage_type: AdvantageType = Field("grpo", description="How a group's rewards become advantages.")
+    advantage_type: AdvantageType | None = Field(
+        None, description="How a group's rewards become advantages. By the algorithm if unset."
+    )
     mask_truncated_completions: bool = Field(
         False, description="Do not train on completions that were cut off. They stay in the baseline."
     )
@@ -66,6 +69,7 @@ class OrchestratorConfig(Config):
     )
     sampling: SamplingConfig = Field(default_factory=SamplingConfig, description="How rollouts are sampled.")
     buffer: BufferConfig = Field(default_factory=SimpleConfig, description="Which problems are trained on.")
+    offline: OfflineConfig | None = Field(None, description="The samples that sft or ilql learns from.")
     client: ClientConfig = Field(default_factory=ClientConfig, description="How the server is reached.")
     eval: EvalConfig | None = Field(None, description="Evaluation on held-out problems.")
     callbacks: list[CallbackConfig] = Field([], description="A list of callbacks, called in order.")
@@ -86,11 +90,6 @@ class OrchestratorConfig(Config):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.batch_size % self.rollouts_per_example:
-            raise ValueError(
-                f"batch_size ({self.batch_size}) must be a multiple of "
-                f"rollouts_per_example ({self.rollouts_per_example})"
-            )
         if not self.environments:
             raise ValueError("environment is an empty list")
         for callback in self.callbacks:

@@ -25,8 +25,9 @@ class TrainerBroken(RunError):
 
 class Learner:
     def __init__(
-        self, trainer: Trainer, client: InferenceClient, scratch: Path, *, threads: int, timeout: float
+        self, trainer: Trainer, client: InferenceClient | None, scratch: Path, *, threads: int, timeout: float
     ) -> None:
+        """`client` is None in a run that never samples."""
         self._trainer = trainer
         self._client = client
         self._scratch = scratch
@@ -62,6 +63,7 @@ class Learner:
 
     async def publish(self, version: int) -> None:
         """Have the server hold the trainer's present weights, which are those of `version`."""
+        assert self._client is not None
         if version == self._published:
             return
         folder = self._scratch / f"weights_{version}"

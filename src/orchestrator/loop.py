@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
-from orchestrator.batch_queue import BatchQueue
 from orchestrator.callbacks import Callbacks, RunControl
 from orchestrator.checkpoint.manager import SaveFailed
 from orchestrator.checkpoint.manifest import Summary
@@ -19,6 +18,7 @@ from orchestrator.observer import Observer
 from orchestrator.progress import Progress
 from orchestrator.run_log import RunLog
 from orchestrator.saver import Saver
+from orchestrator.source import BatchSource
 from rlcore.errors import RunError, UserError
 from rlcore.records import Origin
 
@@ -34,7 +34,7 @@ class Orchestrator:
     eval_interval: int | None
     origin: Origin
     progress: Progress
-    queue: BatchQueue
+    source: BatchSource
     learner: Learner
     evaluator: Evaluator | None
     callbacks: Callbacks
@@ -83,7 +83,7 @@ class Orchestrator:
         if self._next_batch <= self._horizon(step):
             with self._tolerate_past_the_end():
                 await self._publish()
-        training = self.learner.start_step(self.queue.batches[0])
+        training = self.learner.start_step(self.source.batches[0])
         sampled = False
         try:
             self._observer.on_phase("sampling and training")
@@ -102,7 +102,7 @@ class Orchestrator:
             raise Interrupted
 
     async def _close_step(self, trained: Metrics, *, evaluate: bool) -> None:
-        batch = self.queue.batches.pop(0)
+        batch = self.source.take()
         self.progress.advance(batch)
         self.control.step = batch.step
         metrics = {"step": batch.step, **batch.metrics, **trained}
@@ -139,8 +139,9 @@ class Orchestrator:
 
     async def _sample_through(self, last: int) -> None:
         while self._next_batch <= last:
-            await self._publish()
-            await self.grace.allow(self.queue.sample_batch(self._next_batch, self._origin))
+            if self.source.samples_the_policy:
+                await self._publish()
+            await self.grace.allow(self.source.sample_batch(self._next_batch, self._origin))
 
     async def _publish(self) -> None:
         await self.grace.allow(self.learner.publish(self.progress.step))
@@ -208,7 +209,7 @@ class Orchestrator:
 
     @property
     def _next_batch(self) -> int:
-        return self.progress.step + len(self.queue.batches) + 1
+        return self.progress.step + len(self.source.batches) + 1
 
     @property
     def _origin(self) -> Origin:

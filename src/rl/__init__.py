@@ -9,12 +9,19 @@ _packages.pin()
 
 # Imported on first use, so that `rl --help` loads none of it.
 _EXPORTS = {
+    "BasePipeline": "trainer.pipelines",
+    "BaseRolloutStore": "trainer.stores",
     "Buffer": "buffers.base",
     "Callback": "orchestrator.callbacks",
     "Environment": "orchestrator.environments.base",
     "Episode": "orchestrator.environments.base",
     "Group": "rlcore.records",
+    "ILQLElement": "trainer.elements",
+    "ILQLRolloutStorage": "trainer.stores",
+    "PPORLElement": "trainer.elements",
+    "PPORolloutStorage": "trainer.stores",
     "Problem": "rlcore.records",
+    "PromptPipeline": "trainer.pipelines",
     "Rollout": "rlcore.records",
     "RolloutRequest": "orchestrator.standalone",
     "RunControl": "orchestrator.callbacks",
@@ -42,6 +49,13 @@ if TYPE_CHECKING:
     from rlcore.records import Group as Group
     from rlcore.records import Problem as Problem
     from rlcore.records import Rollout as Rollout
+    from trainer.elements import ILQLElement as ILQLElement
+    from trainer.elements import PPORLElement as PPORLElement
+    from trainer.pipelines import BasePipeline as BasePipeline
+    from trainer.pipelines import PromptPipeline as PromptPipeline
+    from trainer.stores import BaseRolloutStore as BaseRolloutStore
+    from trainer.stores import ILQLRolloutStorage as ILQLRolloutStorage
+    from trainer.stores import PPORolloutStorage as PPORolloutStorage
 
 __all__ = list(_EXPORTS)
 

@@ -1,7 +1,7 @@
 """A whole run's config: the shared settings, and each package's table."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,7 +10,7 @@ from orchestrator.checkpoint.config import CheckpointConfig
 from orchestrator.config import OrchestratorConfig
 from rl.view.config import LogConfig
 from rlcore.config import Config, ModelConfig
-from trainer.config import TrainerConfig
+from trainer.config import Algorithm, TrainerConfig
 
 TABLES = ("trainer", "orchestrator", "inference")
 """Each can have a file of its own. Every other top-level key is shared, and may stand in any of them."""
@@ -22,7 +22,7 @@ class RunConfig(Config):
     async_level: int = Field(1, ge=0, description="How many batches sampling runs ahead of training.")
     output_dir: Path = Field(Path("outputs"), description="The run's folder.")
     seed: int = Field(0, ge=0, description="Every random choice of the run follows from this.")
-    algorithm: Literal["grpo"] = Field("grpo", description="How the model learns.")
+    algorithm: Algorithm = Field("grpo", description="How the model learns.")
     log: LogConfig = Field(default_factory=LogConfig, description="Logging.")
     ckpt: CheckpointConfig | None = Field(
         None, description="Checkpoints. This, or any key of it, turns them on."
@@ -30,6 +30,19 @@ class RunConfig(Config):
     trainer: TrainerConfig = Field(default_factory=TrainerConfig, description="train.toml")
     orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig, description="orch.toml")
     inference: InferenceConfig = Field(default_factory=InferenceConfig, description="The embedded server.")
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether the batches are examples that already exist."""
+        return self.algorithm in ("sft", "ilql")
+
+    @property
+    def needs_server(self) -> bool:
+        return not self.is_offline or self.orchestrator.eval is not None
+
+    @property
+    def batches_ahead(self) -> int:
+        return 0 if self.is_offline else self.async_level
 
     @field_validator("output_dir")
     @classmethod
@@ -39,6 +52,11 @@ class RunConfig(Config):
     @model_validator(mode="after")
     def _check_across_tables(self) -> Self:
         orchestrator = self.orchestrator
+        if not self.is_offline and orchestrator.batch_size % orchestrator.rollouts_per_example:
+            raise ValueError(
+                f"orchestrator: batch_size ({orchestrator.batch_size}) must be a multiple of "
+                f"rollouts_per_example ({orchestrator.rollouts_per_example})"
+            )
         if self.ckpt and self.ckpt.keep_best and orchestrator.eval is None:
             raise ValueError("ckpt.keep_best ranks by held-out reward, so it needs an [eval] table")
         if orchestrator.client.base_url and self.inference != InferenceConfig():

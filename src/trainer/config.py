@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from policy.adapter_config import LoraConfig
 from rlcore.config import Config
 
 Algorithm = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
@@ -148,6 +149,7 @@ class TrainerConfig(Config):
         default_factory=ConstantSchedulerConfig, description="The learning rate's curve."
     )
     loss: LossConfig = Field(default_factory=RatioLossConfig, description="The policy loss.")
+    lora: LoraConfig | None = Field(None, description="Train a LoRA adapter. Any key of it turns it on.")
     ppo: PPOConfig | None = Field(None, description="For --algorithm ppo.")
     ilql: ILQLConfig | None = Field(None, description="For --algorithm ilql.")
 

@@ -1,12 +1,13 @@
-"""What a run trains, and its folders: the language model, and any heads beside it."""
+"""What a run trains, and its folders: the language model or its adapter, and any heads beside it."""
 
 import copy
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from torch import nn
 
+from policy.adapters import Adapter
 from policy.devices import pick_device
 from policy.heads import Heads
 from policy.loading import load_model
@@ -18,15 +19,19 @@ from trainer.config import TrainerConfig
 
 
 class TrainedModel:
-    def __init__(self, config: TrainerConfig, source: ModelSource) -> None:
+    def __init__(self, config: TrainerConfig, source: ModelSource, seed: int) -> None:
         self._source = source
         self._tokenizer = ChatTokenizer.load(source.path)
-        self.language_model = load_model(source.path, pick_device(config.device))
+        device = pick_device(config.device)
+        self._adapter = None if config.lora is None else Adapter(config.lora, source, device, seed)
+        self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
         self.scorer = Scorer.of(self.language_model)
         self._heads: Heads | None = None
 
     def keep_reference(self) -> Callable[[], AbstractContextManager[Scorer]]:
         """A way to borrow the starting model later. Call it before the weights change."""
+        if self._adapter is not None:
+            return self._without_training
         reference = Scorer.of(copy.deepcopy(self.language_model))
         return lambda: nullcontext(reference)
 
@@ -42,18 +47,22 @@ class TrainedModel:
 
     def hand_over(self, folder: Path) -> None:
         """What an inference server needs."""
-        write_weights(self.language_model, folder)
+        if self._adapter is None:
+            write_weights(self.language_model, folder)
+        else:
+            self._adapter.snapshot()(folder)
         if self._heads is not None:
             self._heads.snapshot()(folder)
 
     def save(self, folder: Path) -> None:
-        """A Hugging Face folder that stands alone."""
+        """A folder for `from_pretrained`, which can start another run."""
         self.hand_over(folder)
         self._tokenizer.save(folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         """Copy the weights now. The result writes a checkpoint's `model/`."""
-        writers = [snapshot_model(self.language_model), self._tokenizer.save]
+        weights = self._adapter.snapshot() if self._adapter else snapshot_model(self.language_model)
+        writers = [weights, self._tokenizer.save]
         if self._heads is not None:
             writers.append(self._heads.snapshot())
 
@@ -64,6 +73,15 @@ class TrainedModel:
         return write
 
     def load(self, folder: Path) -> None:
-        load_weights(self.language_model, folder)
+        if self._adapter is None:
+            load_weights(self.language_model, folder)
+        else:
+            self._adapter.load(folder)
         if self._heads is not None:
             self._heads.load(folder)
+
+    @contextmanager
+    def _without_training(self) -> Iterator[Scorer]:
+        assert self._adapter is not None
+        with self._adapter.as_started():
+            yield self.scorer

@@ -46,7 +46,7 @@ class Trainer:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)
         self._config, self._max_steps, self._seed = config, max_steps, seed
-        self._trained = TrainedModel(config, source)
+        self._trained = TrainedModel(config, source, seed)
         self.model = self._trained.language_model
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
         packer = Packer.for_model(

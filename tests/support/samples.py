@@ -1,12 +1,15 @@
 """Hand-made samples for the trainer, and the plainest possible way to score them."""
 
+import copy
 import random
 import threading
 
 import torch
 
 from policy.source import ModelSource
+from rlcore.disk import files_under
 from rlcore.records import Origin, Rollout, Sample, Trace
+from rlcore.stateful import Slot
 from trainer.config import TrainerConfig
 from trainer.trainer import Trainer
 
@@ -87,3 +90,29 @@ def weights_of(model):
 
 def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def plain_states(model, rollout):
+    """The last hidden state before each of a rollout's trainable tokens."""
+    return torch.cat(
+        [
+            model.base_model(torch.tensor([trace.token_ids[:-1]]))[0][0][list(trace.trainable[1:])]
+            for trace in rollout.traces
+        ]
+    )
+
+
+@torch.no_grad()
+def randomise(heads):
+    """New heads give 0 everywhere, which would hide mistakes. Fills them, and returns a copy."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in heads.parameters():
+        parameter.normal_(0, 0.1, generator=generator)
+    return copy.deepcopy(heads)
+
+
+def saved_files(trainer, folder):
+    """Checkpoint the trainer into `folder`, and return each file's content."""
+    for name, part in trainer.parts().items():
+        part.snapshot()(Slot(folder, name))
+    return {path.relative_to(folder): path.read_bytes() for path in files_under(folder)}

@@ -33,6 +33,12 @@ class Change:
 
 def refuse_what_cannot_work(plan: Plan, resume: Resume) -> None:
     before, after = resume.saved_config, plan.config
+    new_run = f"Start a new run from its weights, with --model-name {resume.checkpoint.path / 'model'}."
+    # These two differ only in how rewards are weighed. The others have heads, stores or queues of their own.
+    if before.algorithm != after.algorithm and {before.algorithm, after.algorithm} != {"grpo", "rloo"}:
+        raise UserError(f"A checkpoint of {before.algorithm} cannot go on as {after.algorithm}. {new_run}")
+    if before.trainer.lora != after.trainer.lora:
+        raise UserError(f"A resume cannot change [trainer.lora], which decides what is trained. {new_run}")
     if before.trainer.optim.type != after.trainer.optim.type and not plan.ckpt.skip_optimizer:
         raise UserError(
             f"The checkpoint holds the state of {before.trainer.optim.type}, which "
@@ -40,6 +46,11 @@ def refuse_what_cannot_work(plan: Plan, resume: Resume) -> None:
         )
     if plan.ckpt.skip_buffer:
         return
+    if after.is_offline and _examples(before) != _examples(after):
+        raise UserError(
+            "The checkpoint holds the examples as they were read, so a new [offline] or seq_len would change "
+            "nothing. To read them anew, pass --ckpt.skip-buffer."
+        )
     if _task(before) != _task(after):
         raise UserError(
             f"The checkpoint's buffer holds the problems of {_task(before)}, not of {_task(after)}. "
@@ -124,6 +135,10 @@ def _task(config: RunConfig) -> str:
         for each in config.orchestrator.environments
     )
     return " and ".join(sorted(kinds))
+
+
+def _examples(config: RunConfig) -> object:
+    return config.orchestrator.offline, config.orchestrator.seq_len
 
 
 def _holdout(config: RunConfig) -> float | None:

@@ -19,9 +19,9 @@ def share_cores(config: RunConfig) -> Threads:
     """Never more threads at work than cores: torch's busy-wait, and slow each other down up to tenfold."""
     cores = usable_cores()
     trainer, server = config.trainer.threads, config.inference.threads
-    if config.orchestrator.client.base_url:
+    if config.orchestrator.client.base_url or not config.needs_server:
         return Threads(trainer or cores, None)
-    if config.async_level == 0:
+    if config.batches_ahead == 0:
         return Threads(trainer or cores, server or cores)
     server = server or max(1, cores - trainer if trainer else cores // 2)
     return Threads(trainer or max(1, cores - server), server)

@@ -1,10 +1,13 @@
 """One launch of a run, from the command's words to its exit status. Nothing heavy loads until it must."""
 
+import importlib.util
 import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
+from policy.source import ModelSource
 from rl.logs import Logs
+from rl.run.algorithm import check_algorithm
 from rl.run.changes import refuse_what_cannot_work
 from rl.run.cores import share_cores
 from rl.run.folder import RunFolder
@@ -15,6 +18,7 @@ from rl.run.signals import StopSignals
 from rl.run.starting_model import starting_model
 from rl.settings.dump import saved_table, to_toml
 from rl.settings.resolve import Layers
+from rlcore.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -35,10 +39,12 @@ def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
         plan = replace(
             plan, config=inputs.secure(plan.config, resuming=bool(plan.resume and plan.resume.is_own))
         )
-        source = starting_model(plan, folder.scratch)
+        source = _starting_model(plan, folder)
         threads = share_cores(plan.config)
-        serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
-        signals.before_quitting = serving.stop
+        serving = None
+        if plan.config.needs_server:
+            serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
+            signals.before_quitting = serving.stop
 
         # Only now, so that the server's imports and ours run side by side.
         from rl.run.session import Session
@@ -51,7 +57,23 @@ def check_plan(plan: Plan) -> None:
     to_toml(saved_table(plan.config))
     if plan.resume:
         refuse_what_cannot_work(plan, plan.resume)
+    check_algorithm(plan.config)
     check_serving(plan.config)
+    if plan.config.trainer.lora and importlib.util.find_spec("peft") is None:
+        from policy.adapters import require_peft
+
+        require_peft()
+
+
+def _starting_model(plan: Plan, folder: RunFolder) -> ModelSource:
+    source, config = starting_model(plan, folder.scratch), plan.config
+    is_from_checkpoint = source.path.is_relative_to(folder.scratch.resolve())
+    if is_from_checkpoint and (config.trainer.lora or config.trainer.kl_coef(config.algorithm)):
+        raise UserError(
+            f"{'LoRA' if config.trainer.lora else 'The KL penalty'} needs the starting model, "
+            f"{config.model.name}: put it back, or name its new place."
+        )
+    return source
 
 
 def _is_finished(plan: Plan, folder: RunFolder) -> bool:

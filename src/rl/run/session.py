@@ -17,14 +17,18 @@ from orchestrator.callbacks import Callbacks, RunControl
 from orchestrator.checkpoint.manager import CheckpointManager
 from orchestrator.client import ServerInfo
 from orchestrator.environments.loading import load_task
+from orchestrator.environments.task import Task
 from orchestrator.evaluation import Evaluator
 from orchestrator.grace import Grace, Interrupted
 from orchestrator.learner import Learner
 from orchestrator.loop import Orchestrator
 from orchestrator.observer import Observer
+from orchestrator.offline.source import OfflineSource
 from orchestrator.progress import Progress
 from orchestrator.rollouts import RolloutSampler
 from orchestrator.saver import Saver
+from orchestrator.source import BatchSource
+from policy.loading import load_tokenizer
 from policy.source import ModelSource
 from policy.tokenizer import ChatTokenizer
 from rl.lineage import read_lineage, write_model_card
@@ -55,7 +59,7 @@ class Session:
     inputs: Inputs
     source: ModelSource
     threads: Threads
-    serving: Serving
+    serving: Serving | None
     signals: StopSignals
     logs: Logs
 
@@ -81,11 +85,10 @@ class Session:
         callbacks = Callbacks(settings.callbacks)
         task = load_task(settings.environment, holdout=settings.eval.holdout if settings.eval else None)
         cleanup.callback(task.close)
-        tokenizer = ChatTokenizer.load(self.source.path)
+        tokenizer = load_tokenizer(self.source.path)
         origin = Origin(record.run_id, tokenizer.fingerprint)
-        # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
-        owner = Origin(uuid.uuid4().hex, tokenizer.fingerprint) if self.plan.ckpt.skip_buffer else origin
-        buffer = build_buffer(settings.buffer, task.train, seed=config.seed, origin=owner)
+        # Before the model loads, so that a mistake in the data shows at once.
+        data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)
         torch.set_num_threads(self.threads.trainer)
         trainer = Trainer(
             config.trainer,
@@ -93,33 +96,34 @@ class Session:
             max_steps=config.max_steps,
             seed=config.seed,
             micro_batch_size=settings.micro_batch_size,
+            algorithm=config.algorithm,
         )
-        client = self.serving.client()
-        cleanup.push_async_callback(client.close)
-        served = await self.serving.connect(client)
-        sampler = RolloutSampler(
-            task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
-        )
-        evaluator = None
-        if settings.eval is not None:
+        client = sampler = served = evaluator = None
+        if self.serving is not None:
+            client = self.serving.client()
+            cleanup.push_async_callback(client.close)
+            served = await self.serving.connect(client)
+            sampler = RolloutSampler(
+                task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
+            )
+        if settings.eval is not None and sampler is not None:
             max_tokens = settings.sampling.max_tokens
             evaluator = Evaluator(settings.eval, task, sampler, seed=config.seed, max_tokens=max_tokens)
-        queue = BatchQueue(settings, buffer, sampler, seed=config.seed, async_level=config.async_level)
+        source, source_parts = self._batch_source(data, sampler)
         progress = Progress()
         launch = LaunchPart(config, record, progress)
         parts: dict[str, Stateful] = {
             **trainer.parts(),
             "progress": progress,
-            "buffer": buffer,
-            "queue": queue,
+            **source_parts,
             "callbacks": callbacks,
             "log": self.folder.log,
             PART: launch,
         }
         manager = CheckpointManager(self.folder.store, parts, self.plan.ckpt)
         cleanup.callback(manager.close)
-        self._restore(manager, queue, progress)
-        self._introduce(buffer, trainer, served)
+        self._restore(manager, source, progress)
+        self._introduce(data.describe(), trainer, served)
         learner = Learner(
             trainer, client, self.folder.scratch, threads=self.threads.trainer, timeout=settings.step_timeout
         )
@@ -127,11 +131,11 @@ class Session:
         control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
         return Orchestrator(
             max_steps=config.max_steps,
-            async_level=config.async_level,
+            async_level=config.batches_ahead,
             eval_interval=settings.eval.interval if settings.eval else None,
             origin=origin,
             progress=progress,
-            queue=queue,
+            source=source,
             learner=learner,
             evaluator=evaluator,
             callbacks=callbacks,
@@ -143,6 +147,36 @@ class Session:
                 self.folder.model, partial(write_model_card, stages=launch.lineage())
             ),
         )
+
+    def _buffer(self, task: Task, origin: Origin) -> Buffer:
+        config = self.plan.config
+        # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
+        owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
+        return build_buffer(config.orchestrator.buffer, task.train, seed=config.seed, origin=owner)
+
+    async def _offline(self, task: Task, tokenizer: ChatTokenizer) -> OfflineSource:
+        config = self.plan.config
+        source = OfflineSource(config.orchestrator, uses_rewards=config.algorithm == "ilql", seed=config.seed)
+        if self.plan.resume is None or self.plan.ckpt.skip_buffer:
+            await source.fill(task, tokenizer)
+        return source
+
+    def _batch_source(
+        self, data: Buffer | OfflineSource, sampler: RolloutSampler | None
+    ) -> tuple[BatchSource, dict[str, Stateful]]:
+        if isinstance(data, OfflineSource):
+            return data, data.parts()
+        assert sampler is not None
+        config = self.plan.config
+        queue = BatchQueue(
+            config.orchestrator,
+            data,
+            sampler,
+            seed=config.seed,
+            async_level=config.async_level,
+            algorithm=config.algorithm,
+        )
+        return queue, {"buffer": data, "queue": queue}
 
     def _record(self) -> LaunchRecord:
         saved = self.plan.resume.record if self.plan.resume else None
@@ -165,26 +199,27 @@ class Session:
         )
         return served.max_model_len
 
-    def _restore(self, manager: CheckpointManager, queue: BatchQueue, progress: Progress) -> None:
+    def _restore(self, manager: CheckpointManager, source: BatchSource, progress: Progress) -> None:
         if self.plan.resume is None:
             return
         ckpt = self.plan.ckpt
-        skips = {"buffer": ckpt.skip_buffer, "optimizer": ckpt.skip_optimizer}
+        data = source.parts() if isinstance(source, OfflineSource) else ["buffer"]
+        skips = {**dict.fromkeys(data, ckpt.skip_buffer), "optimizer": ckpt.skip_optimizer}
         manager.load(self.plan.resume.checkpoint, skip=[name for name, skipped in skips.items() if skipped])
-        if ckpt.skip_buffer:
-            unsettled = queue.draws - progress.groups_settled
-            queue.clear()
+        if ckpt.skip_buffer and isinstance(source, BatchQueue):
+            unsettled = source.draws - progress.groups_settled
+            source.clear()
             progress.drop(unsettled, "skip_buffer")
             logger.warning(
                 "Starting a new buffer, and dropping %d groups that were queued or held.", unsettled
             )
 
-    def _introduce(self, buffer: Buffer, trainer: Trainer, served: ServerInfo) -> None:
+    def _introduce(self, data: str, trainer: Trainer, served: ServerInfo | None) -> None:
         config = self.plan.config
         logger.info("Training %s to step %d, in %s.", config.model.name, config.max_steps, config.output_dir)
-        logger.info("%s", buffer.describe())
+        logger.info("%s", data)
         reason = trainer.inexact_reason or (
-            None if served.is_deterministic else "the server's sampling is not repeatable"
+            None if served is None or served.is_deterministic else "the server's sampling is not repeatable"
         )
         if reason:
             logger.warning("A resume will lose no draw, but will not be bit for bit: %s.", reason)

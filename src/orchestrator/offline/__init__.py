@@ -1,0 +1,1 @@
+"""Batches from examples that already exist, for SFT and ILQL."""
