@@ -44,6 +44,12 @@ class CheckpointConfig(Config):
     def _check_resume_keys(self) -> Self:
         if self.resume_from is not None and self.resume_step not in (None, "auto"):
             raise ValueError("resume_from names its own step, so it goes only with resume_step = auto")
-        if (self.skip_buffer or self.skip_optimizer) and not self.resumes:
+        skips = self.skip_buffer or self.skip_optimizer
+        if skips and not self.resumes:
             raise ValueError("skip_buffer and skip_optimizer need resume_step or resume_from")
+        if skips and self.resume_step == "auto" and self.resume_from is None:
+            raise ValueError(
+                "with resume_step = auto, a skip would discard that state again at every restart; "
+                "skip once, with resume_step = latest"
+            )
         return self

@@ -1,6 +1,7 @@
 """`rl stage`: filter a run's buffer, and start a new run from it and from that run's weights."""
 
 import shutil
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -30,12 +31,14 @@ def stage(
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Run the code that RUN's config names.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the counts and settings only.")] = False,
 ) -> None:
     """Start a new run from RUN's weights and filtered problems.
 
     Its settings are RUN's, unless @files are given. Any flag of `rl --help` may follow.
     """
     from orchestrator.checkpoint.store import Checkpoint, find_checkpoint
+    from rl.run.dry_run import check_and_print
     from rl.run.launch import launch
     from rl.run.plan import Resume, inherit_config
     from rl.run.sources import digest
@@ -61,7 +64,11 @@ def stage(
         )
         layers = replace(given, files=files, overrides=[*hand_over.overrides, *given.overrides])
         config = resolve_layers(layers).config
-        if not kept.exists():
+        if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
+            raise UserError(
+                f"That would resume {run} instead of starting a stage. Name another --output-dir."
+            )
+        if not (dry_run or kept.exists()):
             _move_whole(filtered.out, kept)
 
     show(
@@ -69,8 +76,11 @@ def stage(
         f"Carried over from step {earlier.checkpoint.step} ({path}): the weights, "
         f"the kept problems with their history{'' if given.files else ', the settings'}.\n"
         f"Starting anew: the step count (1 to {config.max_steps}), the optimizer, the warm-up and decay, "
-        "and the KL reference, which is now those weights."
+        "and the KL reference, which is now those weights.",
+        stream=sys.stderr if dry_run else sys.stdout,
     )
+    if dry_run:
+        return check_and_print(layers, trust_code=trust_code)
     raise typer.Exit(launch(layers, context.obj, trust_code=trust_code))
 
 

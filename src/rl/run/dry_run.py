@@ -6,16 +6,38 @@ from buffers.config import BUILT_IN_BUFFERS
 from orchestrator.config import UserCallbackConfig
 from rl.config import RunConfig
 from rl.run.launch import check_plan
-from rl.run.plan import Whereabouts, make_plan
+from rl.run.plan import Plan, Whereabouts, make_plan
+from rl.run.sources import texts
 from rl.settings.dump import resolved_table, to_toml
 from rl.settings.resolve import Layers
+from rlcore.errors import UserError
+
+_DATA_SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv")
 
 
 def check_and_print(layers: Layers, *, trust_code: bool) -> None:
     plan = make_plan(layers, Whereabouts.of(layers), trust_code=trust_code)
     check_plan(plan)
+    _check_files(plan)
     _check_plugins(plan.config)
     sys.stdout.write(to_toml(resolved_table(plan.config)))
+
+
+def _check_files(plan: Plan) -> None:
+    code = plan.config.orchestrator.user_code()
+    for setting in texts(plan.config):
+        if setting.is_data:
+            # Otherwise it may be a name on the hub, or a file of which the run has a copy.
+            is_local = (
+                setting.text.startswith(("/", ".", "~")) or setting.path.suffix.lower() in _DATA_SUFFIXES
+            )
+            is_needed = is_local and not setting.path.resolve().is_relative_to(
+                plan.config.output_dir.resolve()
+            )
+        else:
+            is_needed = setting.text in code and setting.path.suffix == ".py"
+        if is_needed and not setting.exists:
+            raise UserError(f"{setting.key}: there is no file {setting.path}.")
 
 
 def _check_plugins(config: RunConfig) -> None:

@@ -107,8 +107,26 @@ class RunFolder:
 
     def _set_aside(self, paths: Iterable[Path]) -> None:
         for path in filter(Path.exists, paths):
-            target = self._aside / path.relative_to(self.path)
-            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_symlink() and path.is_dir() and path.parent == self.path and path != self.model:
+                self._empty_linked(path)
+            elif path.is_file() or any(path.iterdir()) or path == self.model:
+                target = self._aside / path.relative_to(self.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                self._move(path, target)
+
+    def _empty_linked(self, link: Path) -> None:
+        """The user sent this folder to another disk, so the link stays, and what was in it stays there."""
+        entries = [entry for entry in link.iterdir() if entry.name != "previous"]
+        # Step by step from the newest, as a rewind would.
+        self._set_aside(sorted(entries, key=lambda entry: (len(entry.name), entry.name), reverse=True))
+
+    def _move(self, path: Path, target: Path) -> None:
+        """From a linked folder, by a rename there and a link here: a copy could fill this disk."""
+        if path.parent.is_symlink() and path.parent != self.path:
+            beside = path.parent.resolve() / "previous" / self._aside.name / path.name
+            beside.parent.mkdir(parents=True, exist_ok=True)
+            target.symlink_to(path.rename(beside))
+        else:
             shutil.move(path, target)
 
     def _report(self, cause: str) -> None:

@@ -14,7 +14,7 @@ from rl.config import RunConfig
 from rl.run.record import LaunchRecord
 from rl.run.sources import Setting, rewrite
 from rl.settings.dump import saved_table
-from rl.settings.layers import Layer, read_layer
+from rl.settings.layers import Layer, leaves, read_layer
 from rl.settings.resolve import Layers, merge_layers, resolve_layers
 from rl.settings.validation import build
 from rlcore.config import Config
@@ -32,7 +32,10 @@ class Whereabouts(Config):
     @classmethod
     def of(cls, layers: Layers) -> "Whereabouts":
         table = {key: value for key, value in merge_layers(layers).items() if key in cls.model_fields}
-        return build(cls, table, [*layers.files, *layers.overrides])
+        where = build(cls, table, [*layers.files, *layers.overrides])
+        if where.ckpt and where.ckpt.resume_step is not None and (folder := _folder_of_config(layers)):
+            return where.model_copy(update={"output_dir": folder})
+        return where
 
     @property
     def folder(self) -> Path:
@@ -74,9 +77,12 @@ class Plan:
 
 def make_plan(layers: Layers, where: Whereabouts, *, trust_code: bool) -> Plan:
     resume = _find_resume(where)
+    overrides = [*layers.overrides, Layer("--output-dir", {"output_dir": str(where.folder)})]
     if resume is None:
-        return Plan(resolve_layers(layers).config, layers, None)
-    config = resolve_layers(Layers(layers.files or [resume.saved_layer], layers.overrides)).config
+        return Plan(resolve_layers(Layers(layers.files, overrides)).config, layers, None)
+    config = resolve_layers(Layers(layers.files or [resume.saved_layer], overrides)).config
+    if not layers.files and resume.is_own:
+        _note_later_config(resume, where.folder)
     if not layers.files and not trust_code:
         _refuse_unnamed_code(config, layers.overrides, resume)
     if resume.is_own and config.ckpt and config.ckpt.resume_from and config.ckpt.resume_step == "auto":
@@ -94,6 +100,30 @@ def inherit_config(earlier: Resume, overrides: Sequence[Layer], *, trust_code: b
         )
     config = rewrite(earlier.saved_config, lambda setting: _relocate(setting, earlier, Path()))
     return Layer(earlier.saved_layer.source, saved_table(config))
+
+
+def _folder_of_config(layers: Layers) -> Path | None:
+    """A run's own config.toml means that run, also after its folder was copied or moved."""
+    naming = [layer for layer in [*layers.files, *layers.overrides] if "output_dir" in layer.table]
+    if not naming or naming[-1] not in layers.files:
+        return None
+    file = Path(naming[-1].source)
+    return file.parent if file.name == "config.toml" and (file.parent / "history.jsonl").exists() else None
+
+
+def _note_later_config(resume: Resume, folder: Path) -> None:
+    file = folder / "config.toml"
+    if not file.exists():
+        return
+    saved, later = dict(leaves(resume.saved_layer.table)), dict(leaves(read_layer(file).table))
+    keys = [key for key in {**saved, **later} if saved.get(key) != later.get(key) and key != ("output_dir",)]
+    if keys:
+        logger.warning(
+            "Using the config of step %d. A later launch had other settings, which @%s would take: %s.",
+            resume.checkpoint.step,
+            file,
+            ", ".join(f"{'.'.join(key)} = {later.get(key, 'unset')}" for key in keys),
+        )
 
 
 def _find_resume(where: Whereabouts) -> Resume | None:

@@ -77,6 +77,8 @@ def _take_flag(model: Model, words: deque[str], unalias: Callable[[Key], Key], p
         nearest = nearest_key(key, [known for known, _ in walk(model)])
         raise UserError(f"Unknown flag {flag}." + (f" Did you mean {flag_name(nearest)}?" if nearest else ""))
     has_value = bool(equals) or (bool(words) and not words[0].startswith("--"))
+    if shape.is_optional and not equals and words and words[0].startswith("@") and shape.is_table:
+        has_value = False  # In `--ckpt @run.toml`, the file is the run's.
     if is_negated:
         if equals or not (shape.is_switch or shape.is_free or shape.is_optional):
             raise UserError(f"{flag}: only a switch or an optional setting takes --no-, and then no value.")

@@ -16,7 +16,23 @@ M = TypeVar("M", bound=BaseModel)
 NONE = "None"
 """How TOML, which has no null, unsets a key."""
 
-_SECRET = re.compile(r"(^|_)(api_?key|password|secret_key|(access|api|auth|hf|hub)_token)$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(^|[_-])(api[_-]?key|password|authorization|secret_key|client_secret|(access|api|auth|hf|hub)_token)$"
+    r"|^token$",
+    re.IGNORECASE,
+)
+
+# Keys of prime-rl's files that have no counterpart of a like name.
+_ADVICE = {
+    "monitor": "Trackers are set in [log]: log.wandb and log.tensorboard.",
+    "parallel": "The number of training processes is trainer.workers.",
+    "weights": "Weights reach the server by themselves, so leave it out.",
+    "ckpt.path": "Checkpoints go under output_dir.",
+    "outputs_dir": "The key is output_dir.",
+    "client.host": "Give the server's address as client.base_url.",
+    "client.port": "Give the server's address as client.base_url.",
+    "model.ac": "The key is trainer.activation_checkpointing.",
+}
 
 
 def build(model: type[M], table: Table, layers: Sequence[Layer]) -> M:
@@ -32,7 +48,7 @@ def nearest_key(key: Key, known: Iterable[Key]) -> Key | None:
     def closest(name: str, choices: dict[str, Key], cutoff: float) -> Key | None:
         return next((choices[match] for match in difflib.get_close_matches(name, choices, 1, cutoff)), None)
 
-    usual_name = {"learning_rate": "lr"}.get(key[-1], key[-1])
+    usual_name = {"learning_rate": "lr", "resume": "resume_step"}.get(key[-1], key[-1])
     return (
         closest(key[-1], siblings, 0.75)
         or min((other for other in keys if other[-1] == usual_name), key=len, default=None)
@@ -91,14 +107,22 @@ class _Builder:
 
     def _free(self, table: Table, key: Key) -> Table:
         """A table for the user's own code. It is saved as it is, and null removes a key."""
-        for leaf, value in leaves(table, key):
-            if _SECRET.search(leaf[-1]) and value:
-                raise self._error(
-                    leaf,
-                    f"{_dotted(leaf)} looks like a secret, and the config is saved with every checkpoint",
-                    " Have your code read it from an environment variable.",
-                )
+        self._refuse_secrets(table, key)
         return _without_nulls(table)
+
+    def _refuse_secrets(self, value: Any, key: Key) -> None:
+        if isinstance(value, dict):
+            for name, inner in value.items():
+                self._refuse_secrets(inner, (*key, name))
+        elif isinstance(value, list):
+            for item in value:
+                self._refuse_secrets(item, key)
+        elif isinstance(value, str) and value and _SECRET.search(key[-1]):
+            raise self._error(
+                key,
+                f"{_dotted(key)} looks like a secret, and the config is saved with every checkpoint",
+                " Have your code read it from an environment variable, or rename the key if it is none.",
+            )
 
     def _unknown(self, key: Key, model: Model, siblings: Sequence[Model]) -> UserError:
         if owners := [
@@ -106,6 +130,8 @@ class _Builder:
         ]:
             chosen = "/".join(tag_values(model))
             return self._error(key, f"{_dotted(key)} is a key of {' and '.join(owners)}, not of {chosen}")
+        if advice := _ADVICE.get(_dotted(key[-2:])) or _ADVICE.get(key[-1]):
+            return self._error(key, f"unknown key {_dotted(key)}", f" {advice}")
         elsewhere = [known for known, _ in walk(self._root) if known[:-1] != key[:-1]]
         nearest = nearest_key(key, [*((*key[:-1], name) for name in model.model_fields), *elsewhere])
         return self._error(

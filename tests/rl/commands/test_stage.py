@@ -60,6 +60,8 @@ def test_stage_and_the_command_that_filter_prints_start_the_same_run(command):
     unsolved = {row["problem_id"] for row in before if not row["attempts"]}
     solved = ["--drop-solved", "--solved-at", 0]
 
+    assert "Kept 6" in rl("stage", "outputs", *solved, "--output-dir", "two", "--dry-run").succeeded().output
+    assert not Path("two").exists()
     staged = rl("stage", "outputs", *solved, "--output-dir", "two", "--max-steps", 1).succeeded()
     assert "Kept 6 of 12" in staged.output and "KL reference" in staged.output
     assert set(load_from_disk("two/checkpoints/step_1/buffer")["problem_id"]) == unsolved

@@ -181,3 +181,30 @@ def test_a_folder_has_one_writer(run, saved):
         fcntl.flock(lock, fcntl.LOCK_EX)
         refused = run("run", *RESUME)
     assert (refused.status, "Another run" in refused.output) == (2, True)
+
+
+def test_a_copied_runs_config_resumes_the_copy(run, saved):
+    copy = shutil.copytree(saved.folder, run.root / "copy")
+    rl(f"@{copy / 'config.toml'}", "--max-steps", 3, "--ckpt.resume-step", 1).succeeded()
+    assert (copy / "checkpoints/step_3").exists()
+    assert saved.saved_steps == [1, 2]
+
+
+def test_a_resume_without_files_points_out_a_later_launchs_settings(run, saved):
+    run("run", *RESUME, "--trainer.optim.lr", 0.5).succeeded()
+    resumed = rl(
+        "--output-dir", saved.folder, "--ckpt.resume-step", 1, "--trust-code", "--dry-run"
+    ).succeeded()
+    assert "trainer.optim.lr = 0.5" in resumed.output
+
+
+def test_checkpoints_that_are_linked_to_another_disk_stay_there(run):
+    disk = run.root / "disk"
+    disk.mkdir()
+    (run.root / "run").mkdir()
+    (run.root / "run/checkpoints").symlink_to(disk)
+    assert "Set aside" not in run("run", "--max-steps", 2, "--ckpt").succeeded().output
+    again = run("run", "--max-steps", 1, "--ckpt").succeeded()
+    assert sorted(path.name for path in disk.iterdir()) == ["previous", "step_1"]
+    (aside,) = again.folder.glob("previous/*/checkpoints/step_2")
+    assert aside.resolve().is_relative_to(disk) and (aside / "manifest.json").exists()

@@ -65,6 +65,12 @@ def test_any_mention_of_ckpt_turns_checkpoints_on(flags):
     assert config(*flags).ckpt.interval == 50
 
 
+def test_a_file_after_a_bare_switch_is_the_runs():
+    Path("run.toml").write_text("seed = 4\n")
+    found = config("--ckpt", "@run.toml")
+    assert (found.seed, found.ckpt.interval) == (4, 50)
+
+
 def test_an_empty_ckpt_table_turns_checkpoints_on_and_a_flag_turns_them_off():
     Path("orch.toml").write_text("[ckpt]\n")
     assert config().ckpt is not None
@@ -128,6 +134,11 @@ def test_a_shipped_config_resolves_to_toml_that_loads_as_the_same_config(
         (["--orchestrator.sampling.top-p", "0.8"], ["top_p", "only 1"]),
         (["--ckpt.keep-best", "1"], ["[eval]"]),
         (["--ckpt.skip-buffer"], ["resume_step"]),
+        (["--ckpt.skip-buffer", "--ckpt.resume-step", "auto"], ["every restart"]),
+        (["--resume", "3"], ["--ckpt.resume-step"]),
+        (["--trainer", '{"monitor": {"wandb": {}}}'], ["log.wandb"]),
+        (["--data", "absent.jsonl", "--dry-run"], ["absent.jsonl"]),
+        (["--data", "org/name", "--reward", "absent.py:grade", "--dry-run"], ["absent.py"]),
         (["--ckpt.resume-step", "latest"], ["no checkpoint"]),
         (["--model-name", "./absent"], ["./absent"]),
     ],
@@ -147,6 +158,7 @@ def test_a_mistake_gets_one_message_and_changes_nothing(flags, words):
     "flags",
     [
         ["--orchestrator.client.base-url", "http://me:hunter2@127.0.0.1/v1"],
+        ["--orchestrator.environment", json.dumps({"id": "e", "args": {"judges": [{"token": "hunter2"}]}})],
         ["--orchestrator.client.api-key-var", "hunter2"],
         ["--orchestrator.environment", json.dumps({"id": "e.py", "args": {"judge_api_key": "hunter2"}})],
     ],
