@@ -10,12 +10,12 @@ from typing import Any, Self
 import openai
 from pydantic import TypeAdapter
 
-from buffers.ids import problem_ids
 from orchestrator.concurrency import map_bounded
 from orchestrator.endpoint import ChatDialogue, Endpoint, served_model
 from orchestrator.environments.base import Environment, Rows
 from orchestrator.environments.config import EnvironmentConfig
-from orchestrator.environments.factory import build_environment, check_environment
+from orchestrator.environments.factory import build_environment, check_environment, without_stand_in
+from orchestrator.environments.mixing import rows_with_ids
 from orchestrator.environments.rows import as_dataset
 from orchestrator.environments.task import Cast
 from orchestrator.rollouts import RolloutSampler, Sampler
@@ -50,7 +50,7 @@ class RolloutRequest(records.RolloutRequest):
             raise UserError(f"rollouts_per_example must be 1 or more, not {rollouts_per_example}.")
         rows = as_dataset(dataset, "The dataset")
         read = (environment or Environment()).problem
-        problems = (read(id.as_py(), row) for id, row in zip(problem_ids(rows), rows, strict=True))
+        problems = (read(problem_id, row) for problem_id, row in rows_with_ids(rows))
         return [
             cls(problem, derive_seed(seed, problem.id, index), temperature, max_tokens)
             for problem in problems
@@ -60,7 +60,12 @@ class RolloutRequest(records.RolloutRequest):
 
 def load_environment(id: str, /, **args: Any) -> Environment:
     """The environment that `[environment]` with this `id` and these `args` would give a run."""
-    return build_environment(TypeAdapter(EnvironmentConfig).validate_python({"id": id, "args": args}))
+    config, stand_in = without_stand_in(
+        TypeAdapter(EnvironmentConfig).validate_python({"id": id, "args": args})
+    )
+    if stand_in is not None:
+        raise UserError(f"{id} does not read dataset_name. Give those rows to RolloutRequest.from_dataset.")
+    return build_environment(config)
 
 
 async def run_rollouts(

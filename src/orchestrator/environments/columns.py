@@ -24,16 +24,6 @@ _USUAL_NAMES = {
     "task": ("task",),
     "info": ("info", "extra_info"),
 }
-# A buffer adds these. They change as a run goes on, and a problem must read the same all along.
-_BOOKKEEPING = (
-    "metadata",
-    "rollouts",
-    "attempts",
-    "reward_mean",
-    "reward_recent",
-    "environment",
-    "problem_id",
-)
 _STARTS_AS_CHAT = r'^\s*\[\s*\{\s*"(role|content)"'
 
 
@@ -72,34 +62,32 @@ def read_problem(problem_id: str, row: Mapping[str, Any], columns: Columns = USU
     task, info = _first_value(row, places["task"]), _first_value(row, places["info"])
     if info is None:
         used = {found[0].column for found in places.values() if found and not found[0].keys}
-        info = {
-            name: value for name, value in user_columns(row).items() if name not in used and value is not None
-        }
+        # Only some stages have it among the user's columns, and a problem must read the same in all.
+        used.add("problem_id")
+        info = {name: value for name, value in row.items() if name not in used and value is not None}
     problem = Problem(problem_id, prompt, _first_value(row, places["answer"]), info=_as_info(info))
     return problem if _is_blank(task) else replace(problem, task=str(task))
-
-
-def user_columns(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The row without what a buffer added, and with the user's columns back under their own names."""
-    renamed = {f"user_{name}": name for name in _BOOKKEEPING}
-    in_buffer = "problem_id" in row and "rollouts" in row and "attempts" in row
-    if not in_buffer:
-        return {name: value for name, value in row.items() if name not in ("problem_id", "environment")}
-    return {renamed.get(name, name): value for name, value in row.items() if name not in _BOOKKEEPING}
 
 
 def check_problems(
     dataset: Dataset, source: str, columns: Columns = USUAL_COLUMNS, *, answer_for: str | None = None
 ) -> None:
     """Refuse a dataset in which any row lacks a prompt, or an answer if the reward `answer_for` needs one."""
+    from orchestrator.environments.mixing import own_columns
+
     if not len(dataset):
         raise UserError(f"{source} has no rows.")
+    stored = {name: column for column, name in own_columns(dataset).items()}
     try:
-        places = _locate(tuple(dataset.column_names), columns)
+        places = _locate(tuple(stored), columns)
         if answer_for and not places["answer"]:
-            raise _missing("answer", None, tuple(dataset.column_names))
+            raise _missing("answer", None, tuple(stored))
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
+    places = {
+        part: tuple(replace(place, column=stored[place.column]) for place in found)
+        for part, found in places.items()
+    }
     for number, row in _doubtful_rows(dataset, places["prompt"], numbers_will_do=False):
         try:
             _as_prompt(_first_value(row, places["prompt"]))
@@ -153,8 +141,6 @@ def _locate(names: tuple[str, ...], columns: Columns) -> dict[str, tuple[_Place,
 
 
 def _find(wanted: str, names: tuple[str, ...]) -> _Place | None:
-    if wanted in _BOOKKEEPING and f"user_{wanted}" in names:
-        return _Place(f"user_{wanted}")
     if wanted in names:
         return _Place(wanted)
     alike = [name for name in names if fold_name(name) == fold_name(wanted)]

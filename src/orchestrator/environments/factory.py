@@ -13,6 +13,7 @@ from orchestrator.environments.base import Environment
 from orchestrator.environments.calls import call_at_start
 from orchestrator.environments.config import (
     BUILT_IN_ENVIRONMENTS,
+    CustomEnvironmentConfig,
     EnvironmentConfig,
     QAConfig,
     ReverseTextConfig,
@@ -43,6 +44,20 @@ def build_environment(config: EnvironmentConfig) -> Environment:
     return environment  # type: ignore[no-any-return]
 
 
+def without_stand_in(config: EnvironmentConfig) -> tuple[EnvironmentConfig, str | None]:
+    """Take out a `dataset_name` that the environment will not read itself. It stands in for its rows."""
+    if isinstance(config, VerifiersConfig):
+        return config, config.args.dataset_name
+    if not isinstance(config, CustomEnvironmentConfig) or config.args.get("dataset_name") is None:
+        return config, None
+    parameters = inspect.signature(_loader(config.id)).parameters
+    if "dataset_name" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return config, None
+    args = dict(config.args)
+    stand_in = str(args.pop("dataset_name"))
+    return config.model_copy(update={"args": args}), stand_in
+
+
 def environment_name(config: EnvironmentConfig) -> str:
     if config.name is not None:
         return config.name
@@ -61,6 +76,11 @@ def check_environment(environment: object, source: str) -> None:
 
 def load_with_args(spec: str, args: Mapping[str, Any]) -> Any:
     """Call the `load_environment` that `spec` names."""
+    load = _loader(spec)
+    return call_at_start(f"Loading {spec}", partial(load, **_checked_args(load, spec, args)))
+
+
+def _loader(spec: str) -> Callable[..., Any]:
     try:
         load = load_plugin(spec, group=ENTRY_POINT_GROUP, default_name="load_environment")
     except UserError as error:
@@ -73,7 +93,7 @@ def load_with_args(spec: str, args: Mapping[str, Any]) -> Any:
         ) from error
     if not callable(load):
         raise UserError(f"{spec} must name a function that returns an environment.")
-    return call_at_start(f"Loading {spec}", partial(load, **_checked_args(load, spec, args)))
+    return load  # type: ignore[no-any-return]
 
 
 def _checked_args(load: Callable[..., Any], spec: str, args: Mapping[str, Any]) -> dict[str, Any]:

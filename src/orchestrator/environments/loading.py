@@ -1,7 +1,7 @@
 """From the config to a task: environments built, rows checked, split and joined."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,13 +14,14 @@ from orchestrator.environments.base import Environment
 from orchestrator.environments.calls import call_at_start
 from orchestrator.environments.columns import check_problems
 from orchestrator.environments.config import EnvironmentConfig
-from orchestrator.environments.factory import build_environment, environment_name
+from orchestrator.environments.factory import build_environment, environment_name, without_stand_in
 from orchestrator.environments.holdout import is_held_out, select
-from orchestrator.environments.mixing import USERS_ENVIRONMENT_COLUMN, local_ids, mix, own_rows
+from orchestrator.environments.mixing import labels_in, local_ids, mix, own_columns, own_rows, unlabelled
 from orchestrator.environments.rows import as_dataset
 from orchestrator.environments.task import Task, close_all
 from rlcore.errors import UserError
 from rlcore.records import Problem
+from rlcore.tables import read_table
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +46,9 @@ def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdou
     built: list[Environment] = []
     try:
         parts = []
-        for name, each in zip(names, configs, strict=True):
+        for name, (each, stand_in) in zip(names, map(without_stand_in, configs), strict=True):
             built.append(build_environment(each))
-            parts.append(_load_part(name, each.weight, built[-1], holdout))
+            parts.append(_Part(name, each.weight, built[-1], *_split(name, built[-1], stand_in, holdout)))
         return _single(parts[0], holdout) if len(parts) == 1 else _mixed(parts, holdout)
     except BaseException:
         close_all(built)
@@ -55,67 +56,89 @@ def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdou
 
 
 def _single(part: _Part, holdout: float | None) -> Task:
-    read = partial(_read, part.environment)
-    held_out = None if part.held_out is None else ProblemSet(part.held_out, read)
-    return Task({None: part.environment}, ProblemSet(_without(part.rows, holdout), read), held_out)
+    def reader(dataset: Dataset) -> Callable[[str, Mapping[str, Any]], Problem]:
+        return partial(_read_single, part, labels_in(dataset), _names(dataset))
+
+    held_out = None if part.held_out is None else ProblemSet(part.held_out, reader(part.held_out))
+    train = ProblemSet(_without(part.rows, holdout), reader(part.rows))
+    return Task({None: part.environment}, train, held_out)
 
 
 def _mixed(parts: Sequence[_Part], holdout: float | None) -> Task:
     def join(datasets: Mapping[str, Dataset], fraction: float | None) -> ProblemSet:
-        columns = {name: frozenset(dataset.column_names) for name, dataset in datasets.items()}
+        columns = {name: _names(dataset) for name, dataset in datasets.items()}
         shares = {part.name: part.weight for part in parts if part.name in datasets}
         return ProblemSet(
             _without(mix(datasets), fraction), partial(_read_mixed, environments, columns), shares
         )
 
     environments: dict[str | None, Environment] = {part.name: part.environment for part in parts}
+    for part in parts:
+        # A filter left it nothing, and it must not be handed another's problems instead.
+        if others := [name for name in labels_in(part.rows) if name != part.name and name in environments]:
+            raise UserError(
+                f"The dataset of {part.name} is a buffer with problems of {others[0]} alone. "
+                f"Leave {part.name} out of --orchestrator.environment, or give it another dataset."
+            )
     held_out = {part.name: part.held_out for part in parts if part.held_out is not None}
     train = join({part.name: part.rows for part in parts}, holdout)
     return Task(environments, train, join(held_out, None) if held_out else None)
+
+
+def _names(dataset: Dataset) -> frozenset[str]:
+    return frozenset(own_columns(dataset).values())
 
 
 def _without(dataset: Dataset, holdout: float | None) -> Dataset:
     return dataset if holdout is None else select(dataset, ~is_held_out(dataset, holdout))
 
 
-def _load_part(name: str, weight: float, environment: Environment, holdout: float | None) -> _Part:
+def _split(
+    name: str, environment: Environment, stand_in: str | None, holdout: float | None
+) -> tuple[Dataset, Dataset | None]:
+    """An environment's rows, and those to evaluate it on."""
     if type(environment).dataset is Environment.dataset:
         raise UserError(f"The environment {name} has no dataset method.")
-    rows = _rows(name, environment, "dataset")
+    own_source = partial(_rows, name, environment, f"The dataset() of {name}", environment.dataset)
+    rows = _rows(name, environment, stand_in, partial(read_table, stand_in)) if stand_in else own_source()
     if rows is None:
         raise UserError(f"The dataset() of {name} returned None instead of its problems.")
-    own = _rows(name, environment, "eval_dataset")
-    return _Part(
-        name, weight, environment, rows, own if holdout is None else _held_out(name, rows, own, holdout)
-    )
-
-
-def _held_out(name: str, rows: Dataset, own: Dataset | None, fraction: float) -> Dataset | None:
-    chosen = is_held_out(rows, fraction)
+    own = _rows(name, environment, f"The eval_dataset() of {name}", environment.eval_dataset)
+    if holdout is None:
+        return rows, own
+    chosen = is_held_out(rows, holdout)
     if chosen.all():
-        raise UserError(f"--orchestrator.eval.holdout {fraction:g} leaves {name} no problem to train on.")
-    if chosen.any():
-        if own is not None:
-            logger.info("%s is evaluated on eval.holdout, instead of on its own held-out problems.", name)
-        return select(rows, chosen)
-    # A buffer lacks what its stage held out, so a later stage names the whole file for evaluation.
-    if own is not None and pc.any(pc.is_in(local_ids(own), local_ids(rows).combine_chunks())).as_py():
-        chosen = is_held_out(own, fraction)
-        own = select(own, chosen) if chosen.any() else None
-    if own is None:
-        logger.warning(
-            "None of the %d problems of %s falls in --orchestrator.eval.holdout %g. Raise it; or, if they "
-            "are an earlier stage's buffer, give that stage's file as the environment's eval_dataset_name.",
-            len(rows),
-            name,
-            fraction,
-        )
+        raise UserError(f"--orchestrator.eval.holdout {holdout:g} leaves {name} no problem to train on.")
+    if not chosen.any():
+        return rows, _held_out_earlier(name, rows, own_source() if stand_in else None, own, holdout)
+    if own is not None:
+        logger.info("%s is evaluated on eval.holdout, instead of on its own held-out problems.", name)
+    return rows, select(rows, chosen)
+
+
+def _held_out_earlier(
+    name: str, rows: Dataset, replaced: Dataset | None, own: Dataset | None, fraction: float
+) -> Dataset | None:
+    """A buffer lacks what its stage held out. That is still in the dataset that its rows came from."""
+    ids = local_ids(rows).combine_chunks()
+    for whole in (replaced, own):
+        if whole is not None and pc.any(pc.is_in(local_ids(whole), ids)).as_py():
+            if (chosen := is_held_out(whole, fraction)).any():
+                return select(whole, chosen)
+            own = None if whole is own else own
+    logger.warning(
+        "None of the %d problems of %s falls in --orchestrator.eval.holdout %g%s. Raise it; or, if they "
+        "are an earlier stage's buffer, give that stage's file as the environment's eval_dataset_name.",
+        len(rows),
+        name,
+        fraction,
+        "" if own is None else ", so its own held-out problems are evaluated",
+    )
     return own
 
 
-def _rows(name: str, environment: Environment, method: str) -> Dataset | None:
-    source = f"The {method}() of {name}"
-    given = call_at_start(source, getattr(environment, method))
+def _rows(name: str, environment: Environment, source: str, give: Callable[[], Any]) -> Dataset | None:
+    given = call_at_start(source, give)
     if given is None:
         return None
     dataset = own_rows(call_at_start(source, lambda: as_dataset(given, source)), name)
@@ -123,7 +146,8 @@ def _rows(name: str, environment: Environment, method: str) -> Dataset | None:
         raise UserError(f"{source} has no rows.")
     if type(environment).problem is Environment.problem:
         check_problems(dataset, source)
-    _read(environment, "1", dataset[0])
+    first = dataset[0]
+    _read(environment, "1", {key: first[stored] for stored, key in own_columns(dataset).items()})
     return dataset
 
 
@@ -134,22 +158,41 @@ def _read(environment: Environment, problem_id: str, row: Mapping[str, Any]) -> 
     return problem if problem.id == problem_id else replace(problem, id=problem_id)
 
 
+def _read_single(
+    part: _Part, labels: Sequence[str], columns: frozenset[str], problem_id: str, row: Mapping[str, Any]
+) -> Problem:
+    """Its rows are labelled if they come from a run of several environments, by a stage or by a resume."""
+    label = row.get(ENVIRONMENT_COLUMN)
+    is_the_users = ENVIRONMENT_COLUMN in columns and not labels
+    if is_the_users or not problem_id.startswith(f"{label}/"):
+        return _read(part.environment, problem_id, row)
+    if label not in (part.name, *labels):
+        raise _stranger(problem_id, [part.name])
+    return _read_labelled(part.environment, columns, problem_id, row)
+
+
 def _read_mixed(
     environments: Mapping[str | None, Environment],
     columns: Mapping[str, frozenset[str]],
     problem_id: str,
     row: Mapping[str, Any],
 ) -> Problem:
-    """Show the environment its row as it gave it: without the label, and without the others' columns."""
     name = row.get(ENVIRONMENT_COLUMN, "")
     if name not in columns:
-        raise UserError(
-            f"Problem {problem_id} belongs to none of this run's environments ({', '.join(columns)}). "
-            "To resume with other environments, pass --ckpt.skip-buffer."
-        )
-    own = {
-        ENVIRONMENT_COLUMN if key == USERS_ENVIRONMENT_COLUMN else key: value
-        for key, value in row.items()
-        if key != ENVIRONMENT_COLUMN and (value is not None or key in columns[name])
-    }
-    return replace(_read(environments[name], problem_id, own), environment=name)
+        raise _stranger(problem_id, list(columns))
+    return replace(_read_labelled(environments[name], columns[name], problem_id, row), environment=name)
+
+
+def _read_labelled(
+    environment: Environment, columns: frozenset[str], problem_id: str, row: Mapping[str, Any]
+) -> Problem:
+    """Show the environment its id and its row as they are in a run of that environment alone."""
+    local_id = problem_id.removeprefix(f"{row[ENVIRONMENT_COLUMN]}/")
+    return replace(_read(environment, local_id, unlabelled(row, columns)), id=problem_id)
+
+
+def _stranger(problem_id: str, names: Sequence[str]) -> UserError:
+    return UserError(
+        f"Problem {problem_id} belongs to none of this run's environments ({', '.join(names)}). "
+        "To resume with other environments, pass --ckpt.skip-buffer."
+    )

@@ -1,7 +1,8 @@
 """The rows of several environments as one dataset, and one environment's rows out of such a dataset."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from buffers.arrow import column, is_text, windows
-from buffers.columns import RESERVED_COLUMNS, history_columns
+from buffers.columns import RESERVED_COLUMNS, history_columns, user_columns
 from buffers.ids import problem_ids
 from buffers.problems import ENVIRONMENT_COLUMN
 from orchestrator.environments.rows import from_table, json_column
@@ -17,7 +18,7 @@ from rlcore.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-USERS_ENVIRONMENT_COLUMN = f"user_{ENVIRONMENT_COLUMN}"
+_USERS_ENVIRONMENT_COLUMN = f"user_{ENVIRONMENT_COLUMN}"
 
 
 def mix(datasets: Mapping[str, Dataset]) -> Dataset:
@@ -31,17 +32,15 @@ def mix(datasets: Mapping[str, Dataset]) -> Dataset:
 
 def own_rows(dataset: Dataset, name: str) -> Dataset:
     """Of a buffer that several environments filled, the rows of `name`. Any other dataset, whole."""
-    if not _is_labelled(dataset):
+    if not (present := labels_in(dataset)):
         return dataset
-    labels = column(dataset, ENVIRONMENT_COLUMN)
-    present = sorted(labels.unique().to_pylist())
     if len(present) > 1:
         if name not in present:
             raise UserError(
                 f"The dataset of {name} is a buffer of the environments {', '.join(present)}. "
                 "Set the environment's name to the one whose rows it should take."
             )
-        total = len(dataset)
+        total, labels = len(dataset), column(dataset, ENVIRONMENT_COLUMN)
         dataset = dataset.select(np.flatnonzero(pc.equal(labels, name).to_numpy()), keep_in_memory=True)
         logger.info("%s takes its %d of the buffer's %d problems.", name, len(dataset), total)
     padding = [
@@ -50,6 +49,36 @@ def own_rows(dataset: Dataset, name: str) -> Dataset:
         if column_name not in RESERVED_COLUMNS and column(dataset, column_name).null_count == len(dataset)
     ]
     return dataset.remove_columns(padding)
+
+
+def labels_in(dataset: Dataset) -> list[str]:
+    """The environments whose rows `mix` joined in it. Empty for any other dataset."""
+    return sorted(column(dataset, ENVIRONMENT_COLUMN).unique().to_pylist()) if _is_labelled(dataset) else []
+
+
+def own_columns(dataset: Dataset) -> dict[str, str]:
+    """The columns that no buffer added: from each one's name in `dataset` to the name that it first had."""
+    names = user_columns(dataset)
+    if not _is_labelled(dataset):
+        return names
+    return {stored: _first_name(name) for stored, name in names.items() if name != ENVIRONMENT_COLUMN}
+
+
+def rows_with_ids(dataset: Dataset) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each problem's id, and its row as the environment first gave it."""
+    names = own_columns(dataset)
+    for problem_id, row in zip(problem_ids(dataset), dataset, strict=True):
+        yield problem_id.as_py(), {name: row[stored] for stored, name in names.items()}
+
+
+def unlabelled(row: Mapping[str, Any], columns: frozenset[str]) -> dict[str, Any]:
+    """A row of `mix` without its label, and without the padding for columns other than `columns`."""
+    own = {_first_name(name): value for name, value in row.items() if name != ENVIRONMENT_COLUMN}
+    return {name: value for name, value in own.items() if value is not None or name in columns}
+
+
+def _first_name(name: str) -> str:
+    return ENVIRONMENT_COLUMN if name == _USERS_ENVIRONMENT_COLUMN else name
 
 
 def local_ids(dataset: Dataset) -> pa.ChunkedArray:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.environments.base import Environment, Episode, Score
-from orchestrator.environments.columns import Columns, check_problems, read_problem, user_columns
-from orchestrator.environments.mixing import own_rows
+from orchestrator.environments.columns import Columns, check_problems, read_problem
+from orchestrator.environments.mixing import own_columns, own_rows
 from orchestrator.environments.qa_config import QAArgs
 from orchestrator.rewards.functions import Attempt, GraderError
 from orchestrator.rewards.rubric import Rubric
@@ -36,16 +36,17 @@ class QAEnvironment(Environment):
         return self._read(self._args.dataset_name, self._args.dataset_split, self._args.dataset_subset)
 
     def eval_dataset(self) -> Dataset | None:
-        if self._args.eval_dataset_name:
-            return self._read(self._args.eval_dataset_name, self._args.eval_split, None)
-        if self._args.eval_split:
-            return self._read(self._args.dataset_name, self._args.eval_split, self._args.dataset_subset)
+        args = self._args
+        if args.eval_dataset_name:
+            return self._read(args.eval_dataset_name, args.eval_split, args.eval_subset)
+        if args.eval_split or args.eval_subset:
+            return self._read(args.dataset_name, args.eval_split, args.eval_subset or args.dataset_subset)
         return None
 
     def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
         problem = read_problem(problem_id, row, self._columns)
         parts = {part.name: getattr(problem, part.name) for part in fields(Problem)}
-        return _TableProblem(**parts, columns=user_columns(row))
+        return _TableProblem(**parts, columns={**row, "problem_id": problem_id})
 
     def messages(self, problem: Problem) -> list[Message]:
         prompt = problem.prompt
@@ -74,7 +75,7 @@ class QAEnvironment(Environment):
         # Before the checks: in a buffer of several environments, the others' rows may have no answer.
         dataset = own_rows(read_table(name, split, subset=subset), self._name)
         check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
-        self._rubric.check_arguments(user_columns(dict.fromkeys(dataset.column_names)))
+        self._rubric.check_arguments([*own_columns(dataset).values(), "problem_id"])
         return dataset
 
 

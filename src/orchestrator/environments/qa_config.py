@@ -18,6 +18,7 @@ class QAArgs(Config):
         None, description="The split to train on: by default, train or the only one."
     )
     eval_dataset_name: str | None = Field(None, description="Another dataset or file to evaluate on.")
+    eval_subset: str | None = Field(None, description="The subset to evaluate on.")
     eval_split: str | None = Field(None, description="The split to evaluate on.")
     system_prompt: str | None = Field(None, description="Put before each prompt that has no system message.")
     prompt_column: str | None = Field(None, description="By default: prompt, question, problem or messages.")

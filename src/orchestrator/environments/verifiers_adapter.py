@@ -18,14 +18,13 @@ from datasets import Dataset
 from buffers.ids import problem_ids
 from orchestrator.environments.base import Environment, Episode, Score
 from orchestrator.environments.calls import call_user_code
-from orchestrator.environments.columns import Columns, read_problem, user_columns
+from orchestrator.environments.columns import Columns, read_problem
 from orchestrator.environments.config import VerifiersArgs
 from orchestrator.environments.factory import load_with_args
 from orchestrator.environments.players import TakeTurn
 from rlcore.errors import UserError
 from rlcore.plugins import split_spec
 from rlcore.records import Problem
-from rlcore.tables import read_table
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +45,12 @@ def load_verifiers(args: VerifiersArgs) -> Environment:
         theirs = load_with_args(spec, args.env_args)
     if not isinstance(theirs, TheirEnvironment):
         raise UserError(f"{args.env_id} gave a {type(theirs).__name__}, not a verifiers environment.")
-    return VerifiersEnvironment(theirs, args.dataset_name)
+    return VerifiersEnvironment(theirs)
 
 
 class VerifiersEnvironment(Environment):
-    def __init__(self, theirs: Any, dataset_name: str | None) -> None:
+    def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
-        self._dataset_name = dataset_name
         self._has_group_rewards = False
         for environment in _with_members(theirs, "envs"):
             for name, tool in getattr(environment, "tool_map", {}).items():
@@ -62,8 +60,6 @@ class VerifiersEnvironment(Environment):
                 rubric.funcs = [_noting_errors(_off_the_loop(function)) for function in rubric.funcs]
 
     def dataset(self) -> Dataset:
-        if self._dataset_name is not None:
-            return read_table(self._dataset_name)
         if self._theirs.build_dataset() is None:
             logger.warning(
                 "This verifiers environment has only an evaluation dataset, so nothing is held out."
@@ -73,13 +69,14 @@ class VerifiersEnvironment(Environment):
 
     def eval_dataset(self) -> Dataset | None:
         # Their get_eval_dataset would fall back to the training rows.
-        has_training_rows = self._dataset_name is not None or self._theirs.build_dataset() is not None
+        has_training_rows = self._theirs.build_dataset() is not None
         held_out = self._theirs.build_eval_dataset()
         return _with_ids(held_out) if has_training_rows and held_out is not None else None
 
     def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
         """`info` is the whole row, which is what their loop takes."""
-        return replace(read_problem(problem_id, row, Columns(prompt="prompt")), info=user_columns(row))
+        info = {name: value for name, value in row.items() if name != "problem_id"}
+        return replace(read_problem(problem_id, row, Columns(prompt="prompt")), info=info)
 
     async def play_episode(self, episode: Episode, take_turn: TakeTurn) -> None:
         from orchestrator.environments.verifiers_client import EpisodeClient

@@ -6,7 +6,7 @@ import asyncio
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from statistics import fmean
@@ -85,6 +85,7 @@ def _validate(**given: Any) -> QAArgs:
 
 def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
     from orchestrator.environments.columns import check_problems, read_problem
+    from orchestrator.environments.mixing import rows_with_ids
     from orchestrator.environments.qa import QAEnvironment, columns_of
     from rlcore.tables import read_table
 
@@ -95,7 +96,7 @@ def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
     else:
         dataset = read_table(args.dataset_name, args.dataset_split, subset=args.dataset_subset)
         check_problems(dataset, args.dataset_name, columns)
-    found = (read_problem(problem_id, row, columns) for problem_id, row in _rows_with_ids(dataset))
+    found = (read_problem(problem_id, row, columns) for problem_id, row in rows_with_ids(dataset))
     if as_json:
         _print_json(map(_as_record, islice(found, limit)))
         return
@@ -104,13 +105,6 @@ def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
         _show_problem(problem)
     if (more := len(dataset) - (limit or _SHOWN)) > 0:
         show(f"\n... and {more:,} more. See them with --limit N or --json.")
-
-
-def _rows_with_ids(dataset: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    from buffers.ids import problem_ids
-
-    for problem_id, row in zip(problem_ids(dataset), dataset, strict=True):
-        yield problem_id.as_py(), row
 
 
 def _as_record(problem: Problem) -> dict[str, Any]:
@@ -146,12 +140,13 @@ def _show_field(label: str, value: Any) -> None:
 
 
 def _grade(args: QAArgs, limit: int, as_json: bool) -> None:
+    from orchestrator.environments.mixing import rows_with_ids
     from orchestrator.environments.qa import QAEnvironment
     from orchestrator.rewards.trial import try_reward
 
     with closing(QAEnvironment(args)) as environment:
         dataset = environment.dataset()
-        chosen = [environment.problem(*pair) for pair in islice(_rows_with_ids(dataset), limit)]
+        chosen = [environment.problem(*pair) for pair in islice(rows_with_ids(dataset), limit)]
         trials = asyncio.run(try_reward(environment, chosen))
     if as_json:
         _print_json(

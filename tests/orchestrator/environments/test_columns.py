@@ -4,6 +4,7 @@ import pytest
 from datasets import Dataset
 
 from orchestrator.environments.columns import Columns, check_problems, read_problem
+from orchestrator.environments.mixing import rows_with_ids
 from rlcore.errors import UserError
 from rlcore.records import Problem
 
@@ -31,7 +32,9 @@ def test_a_row_reads_the_same_after_a_buffer_has_added_its_history():
     history = {"metadata": "{}", "rollouts": "[]", "attempts": 1, "reward_mean": 0.5, "reward_recent": [0.5]}
     saved = {**row, "user_metadata": "mine", "problem_id": "1", **history}
     expected = Problem("1", "Why?", info={"level": 3, "metadata": "mine"})
-    assert read_problem("1", row, Columns("q")) == read_problem("1", saved, Columns("q")) == expected
+    (pair,) = rows_with_ids(Dataset.from_list([saved]))
+    assert read_problem("1", row, Columns("q")) == read_problem(*pair, Columns("q")) == expected
+    check_problems(Dataset.from_list([saved]), "saved", Columns("q", "metadata"), answer_for="exact")
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@ import re
 
 import pyarrow as pa
 import pytest
-from datasets import Dataset
+from datasets import Dataset, load_from_disk
 
+from buffers.catalog import Catalog
 from buffers.config import SimpleConfig
 from buffers.export import write_history
 from buffers.factory import build_buffer
+from buffers.problems import ProblemSet
 from rlcore.errors import UserError
 from rlcore.records import Group, Origin, Rollout
 from tests.support.tasks import problems_of, qa_table, task_of
@@ -203,3 +205,34 @@ def test_a_later_stage_may_keep_one_environment_and_add_a_new_one(mixed_buffer, 
     assert len(build_buffer(SimpleConfig(from_scratch=False), second.train, seed=0, origin=Origin())) == 7
     with pytest.raises(UserError, match="a buffer of the environments qa, reverse-text"):
         task_of({"id": "qa", "name": "other", "args": args})
+
+
+def test_an_environment_that_a_filter_emptied_does_not_get_the_others_problems(mixed_buffer, tmp_path):
+    load_from_disk(tmp_path / "buffer").select(range(6)).save_to_disk(tmp_path / "only_qa")
+    args = {"dataset_name": str(tmp_path / "only_qa")}
+    with pytest.raises(UserError, match="reverse-text is a buffer with problems of qa alone"):
+        task_of({"id": "qa", "args": args}, {"args": args})
+
+
+def test_an_environment_alone_refuses_the_saved_rows_of_another(mixed_buffer, tmp_path):
+    first, _ = mixed_buffer
+    alone = task_of({"id": "qa", "args": {"dataset_name": str(tmp_path / "a.jsonl")}})
+    restored = Catalog(ProblemSet(first.train.dataset, alone.train.read))
+    assert restored.problem(0).info == {"metadata": "mine"}
+    with pytest.raises(UserError, match=r"none of this run's environments \(qa\).*skip-buffer"):
+        restored.problem(6)
+
+
+def test_a_buffer_stands_in_for_the_rows_of_an_environment_that_takes_no_dataset(own, tmp_path):
+    source = ENVIRONMENT.replace(
+        "    def score(",
+        "    def problem(self, problem_id, row):\n"
+        "        return rl.Problem(problem_id, row['prompt'], row['metadata']['answer'])\n\n"
+        "    def score(",
+    )
+    rows = [{"prompt": row["prompt"], "metadata": row} for row in numbered(60)]
+    first = task_of(own(source, rows=rows), holdout=0.2)
+    write_history(ProblemSet(first.train.dataset.select(range(9)), first.train.read), [], tmp_path / "kept")
+    second = task_of(own(source, rows=rows, dataset_name=str(tmp_path / "kept")), holdout=0.2)
+    assert problems_of(second.train) == problems_of(first.train)[:9]
+    assert problems_of(second.held_out) == problems_of(first.held_out)

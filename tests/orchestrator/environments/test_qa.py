@@ -80,6 +80,16 @@ def test_evaluation_can_have_a_split_of_its_own(tmp_path):
     )
 
 
+@pytest.mark.parametrize("again", [False, True])
+def test_evaluation_can_have_a_subset_of_its_own(tmp_path, again):
+    for subset in ("easy", "hard"):
+        (tmp_path / subset).mkdir()
+        write_jsonl(tmp_path / subset / "train.jsonl", [{**ROW, "question": subset}])
+    named = {"dataset_name": str(tmp_path), "eval_dataset_name": str(tmp_path) if again else None}
+    environment = QAEnvironment(QAArgs(**named, dataset_subset="easy", eval_subset="hard"))
+    assert environment.eval_dataset()[0]["question"] == "hard"
+
+
 def test_only_functions_count_as_the_users_code_and_arguments_survive_a_dump():
     args = QAArgs(
         dataset_name="a.csv",
