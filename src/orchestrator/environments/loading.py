@@ -17,6 +17,7 @@ from orchestrator.environments.config import EnvironmentConfig
 from orchestrator.environments.factory import build_environment, environment_name, without_stand_in
 from orchestrator.environments.holdout import is_held_out, select
 from orchestrator.environments.mixing import labels_in, local_ids, mix, own_columns, own_rows, unlabelled
+from orchestrator.environments.reverse_text import ReverseText
 from orchestrator.environments.rows import as_dataset
 from orchestrator.environments.task import Task, close_all
 from rlcore.errors import UserError
@@ -110,7 +111,8 @@ def _split(
     if chosen.all():
         raise UserError(f"--orchestrator.eval.holdout {holdout:g} leaves {name} no problem to train on.")
     if not chosen.any():
-        return rows, _held_out_earlier(name, rows, own_source() if stand_in else None, own, holdout)
+        generated = environment.first_rows() if isinstance(environment, ReverseText) else None
+        return rows, _held_out_earlier(name, rows, own_source() if stand_in else generated, own, holdout)
     if own is not None:
         logger.info("%s is evaluated on eval.holdout, instead of on its own held-out problems.", name)
     return rows, select(rows, chosen)

@@ -15,6 +15,7 @@ from buffers.ids import problem_ids
 from buffers.problems import ENVIRONMENT_COLUMN
 from orchestrator.environments.rows import from_table, json_column
 from rlcore.errors import UserError
+from rlcore.tables.names import fold_name
 
 logger = logging.getLogger(__name__)
 
@@ -34,21 +35,27 @@ def own_rows(dataset: Dataset, name: str) -> Dataset:
     """Of a buffer that several environments filled, the rows of `name`. Any other dataset, whole."""
     if not (present := labels_in(dataset)):
         return dataset
+    whole = dataset
     if len(present) > 1:
         if name not in present:
             raise UserError(
                 f"The dataset of {name} is a buffer of the environments {', '.join(present)}. "
                 "Set the environment's name to the one whose rows it should take."
             )
-        total, labels = len(dataset), column(dataset, ENVIRONMENT_COLUMN)
+        labels = column(dataset, ENVIRONMENT_COLUMN)
         dataset = dataset.select(np.flatnonzero(pc.equal(labels, name).to_numpy()), keep_in_memory=True)
-        logger.info("%s takes its %d of the buffer's %d problems.", name, len(dataset), total)
-    padding = [
-        column_name
-        for column_name in dataset.column_names
-        if column_name not in RESERVED_COLUMNS and column(dataset, column_name).null_count == len(dataset)
-    ]
-    return dataset.remove_columns(padding)
+        logger.info("%s takes its %d of the buffer's %d problems.", name, len(dataset), len(whole))
+    return dataset.remove_columns(
+        [each for each in dataset.column_names if _is_padding(each, dataset, whole)]
+    )
+
+
+def _is_padding(name: str, own: Dataset, whole: Dataset) -> bool:
+    """Whether it is another environment's. An empty column may be this one's, and its reward may name it."""
+    if name in RESERVED_COLUMNS or column(own, name).null_count < len(own):
+        return False
+    has_a_double = sum(fold_name(other) == fold_name(name) for other in own.column_names) > 1
+    return has_a_double or bool(column(whole, name).null_count < len(whole))
 
 
 def labels_in(dataset: Dataset) -> list[str]:

@@ -58,6 +58,10 @@ class ReverseText(Environment):
         unseen = [text for text in islice(_generated_texts(), HELD_OUT_PROBLEMS) if text not in seen]
         return Dataset.from_dict({"prompt": unseen}) if unseen else None
 
+    def first_rows(self) -> Dataset | None:
+        """The generated problems, if `dataset_name` may be a buffer that began as those."""
+        return _generated_rows() if self._args.dataset_name and not self._args.eval_dataset_name else None
+
     def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
         problem = super().problem(problem_id, row)
         if not isinstance(problem.prompt, str):
@@ -85,9 +89,13 @@ class ReverseText(Environment):
     def _training(self) -> Dataset:
         if self._args.dataset_name is not None:
             return self._read(self._args.dataset_name, self._args.dataset_split)
-        # No `answer` column: it would be wrong in a later stage that reverses another unit.
-        texts = islice(_generated_texts(), HELD_OUT_PROBLEMS, HELD_OUT_PROBLEMS + TRAINING_PROBLEMS)
-        return Dataset.from_dict({"prompt": list(texts)})
+        return _generated_rows()
+
+
+def _generated_rows() -> Dataset:
+    # No `answer` column: it would be wrong in a later stage that reverses another unit.
+    texts = islice(_generated_texts(), HELD_OUT_PROBLEMS, HELD_OUT_PROBLEMS + TRAINING_PROBLEMS)
+    return Dataset.from_dict({"prompt": list(texts)})
 
 
 def _generated_texts() -> Iterator[str]:

@@ -8,6 +8,7 @@ from itertools import chain
 from orchestrator.environments.base import Episode, Score
 from orchestrator.environments.qa import QAEnvironment
 from orchestrator.rewards.answers import references
+from orchestrator.rewards.numbers import final_number
 from rlcore.records import Problem
 
 _AT_ONCE = 32
@@ -58,8 +59,11 @@ def _wrong_answer(problems: Sequence[Problem], index: int) -> str:
     """The next problem's reference that differs from this one's: it has the right form and is still wrong."""
     if problems[index].answer is not None:
         right = references(problems[index].answer)
+        # Two worked solutions can differ in every word and still end in the same number.
+        numbers = set(map(final_number, right)) - {None}
         for other in chain(range(index + 1, len(problems)), range(index)):
             answer = problems[other].answer
-            if answer is not None and (text := references(answer)[0]) not in right:
+            text = right[0] if answer is None else references(answer)[0]
+            if text not in right and final_number(text) not in numbers:
                 return text
     return _ALWAYS_WRONG

@@ -85,7 +85,7 @@ def _validate(**given: Any) -> QAArgs:
 
 def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
     from orchestrator.environments.columns import check_problems, read_problem
-    from orchestrator.environments.mixing import rows_with_ids
+    from orchestrator.environments.mixing import labels_in, own_rows, rows_with_ids
     from orchestrator.environments.qa import QAEnvironment, columns_of
     from rlcore.tables import read_table
 
@@ -95,8 +95,10 @@ def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
             dataset = environment.dataset()
     else:
         dataset = read_table(args.dataset_name, args.dataset_split, subset=args.dataset_subset)
-        check_problems(dataset, args.dataset_name, columns)
-    found = (read_problem(problem_id, row, columns) for problem_id, row in rows_with_ids(dataset))
+    parts = [own_rows(dataset, name) for name in labels_in(dataset)] or [dataset]
+    for part in parts:
+        check_problems(part, args.dataset_name, columns)
+    found = (read_problem(*pair, columns) for part in parts for pair in rows_with_ids(part))
     if as_json:
         _print_json(map(_as_record, islice(found, limit)))
         return
@@ -165,7 +167,7 @@ def _grade(args: QAArgs, limit: int, as_json: bool) -> None:
 def _show_trials(trials: Sequence[Trial]) -> None:
     for kind in ("reference", "empty", "wrong"):
         rewards = [trial.rewards[kind] for trial in trials if kind in trial.rewards]
-        counts = Counter(rewards)
+        counts = Counter(float(f"{reward:.3g}") for reward in rewards)
         notes = [f"mean {fmean(rewards):.3f}"] if rewards else []
         if len(counts) > 3:
             notes.append(f"from {min(rewards):.3g} to {max(rewards):.3g}")

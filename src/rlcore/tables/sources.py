@@ -90,6 +90,8 @@ def _open_folder(folder: Path, split: str | None) -> datasets.Dataset:
         return _open_saved(folder)
     if (folder / "buffer" / "state.json").is_file():
         raise UserError(f"{folder} is a checkpoint. Its problems are in {folder / 'buffer'}.")
+    if (folder / "config.toml").is_file() and (folder / "history.jsonl").is_file():
+        raise UserError(f"{folder} is a run. Its problems are in {folder / 'checkpoints/step_N/buffer'}.")
     return _open_files(_files_of_split(folder, split), str(folder))
 
 

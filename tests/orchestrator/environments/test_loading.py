@@ -1,3 +1,4 @@
+import json
 import random
 import re
 
@@ -12,6 +13,7 @@ from buffers.factory import build_buffer
 from buffers.problems import ProblemSet
 from rlcore.errors import UserError
 from rlcore.records import Group, Origin, Rollout
+from tests.support.runs import rl
 from tests.support.tasks import problems_of, qa_table, task_of
 
 ENVIRONMENT = """
@@ -236,3 +238,24 @@ def test_a_buffer_stands_in_for_the_rows_of_an_environment_that_takes_no_dataset
     second = task_of(own(source, rows=rows, dataset_name=str(tmp_path / "kept")), holdout=0.2)
     assert problems_of(second.train) == problems_of(first.train)[:9]
     assert problems_of(second.held_out) == problems_of(first.held_out)
+
+
+def test_generated_texts_are_held_out_alike_in_a_later_stage(tmp_path):
+    first = task_of({}, holdout=0.1)
+    write_history(first.train, [], tmp_path / "kept")
+    second = task_of({"args": {"dataset_name": str(tmp_path / "kept")}}, holdout=0.1)
+    assert problems_of(second.held_out) == problems_of(first.held_out)
+
+
+def test_a_mixed_buffer_gives_each_environment_its_own_columns_even_empty_ones(tmp_path):
+    first = task_of(
+        qa_table(tmp_path / "a.jsonl", [{"question": "a", "answer": 1, "note": None}], name="a"),
+        qa_table(tmp_path / "b.jsonl", [{"Question": "b", "answer": "1"}], name="b"),
+    )
+    write_history(first.train, [], tmp_path / "kept")
+    second = task_of(
+        *({"id": "qa", "name": n, "args": {"dataset_name": str(tmp_path / "kept")}} for n in "ab")
+    )
+    assert problems_of(second.train)[0] == problems_of(first.train)[0]
+    listed = rl("problems", tmp_path / "kept", "--json").succeeded().output.splitlines()
+    assert [json.loads(line)["prompt"] for line in listed if line.startswith("{")] == ["a", "b"]

@@ -90,6 +90,13 @@ def test_evaluation_can_have_a_subset_of_its_own(tmp_path, again):
     assert environment.eval_dataset()[0]["question"] == "hard"
 
 
+def test_the_wrong_answer_of_a_trial_does_not_end_in_the_right_number(tmp_path):
+    answers = ["5 * 8\n#### 40", "33 + 7\n#### 40", "#### 3"]
+    with open_environment(tmp_path, reward="number") as environment:
+        trials = asyncio.run(try_reward(environment, [Problem(each, "Why?", each) for each in answers]))
+    assert [trial.rewards["wrong"] for trial in trials] == [0, 0, 0]
+
+
 def test_only_functions_count_as_the_users_code_and_arguments_survive_a_dump():
     args = QAArgs(
         dataset_name="a.csv",

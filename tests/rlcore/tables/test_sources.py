@@ -182,3 +182,10 @@ def test_an_unreachable_hub_dataset_is_one_message(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match=r"\Anobody/nothing is no file or folder, and .* failed: .*\Z"):
         read_table("nobody/nothing")
+
+
+def test_a_runs_folder_is_not_taken_for_data_files(tmp_path):
+    (tmp_path / "config.toml").touch()
+    (tmp_path / "history.jsonl").write_text('{"step": 0}\n')
+    with pytest.raises(UserError, match=r"is a run.*step_N/buffer"):
+        read_table(str(tmp_path))
