@@ -33,7 +33,7 @@ def train(*args: str | os.PathLike[str], **settings: Any) -> Path:
     Raises `UserError` for a mistake in the settings or inputs, and `RunError` if the run fails.
     An interrupt saves a checkpoint, as Ctrl-C does, and then raises `KeyboardInterrupt`.
     """
-    words = [*map(os.fspath, args), *(_flag(name, value) for name, value in settings.items())]
+    words = [os.fspath(word) for word in args] + [_flag(name, value) for name, value in settings.items()]
     with tempfile.TemporaryDirectory(prefix="rl-") as scratch:
         outcome_path = Path(scratch) / "outcome.json"
         status = _run_child({"args": words, "path": sys.path, "outcome": str(outcome_path)})

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -77,7 +77,9 @@ def _curve(points: Sequence[tuple[float, float]]) -> Json:
     size = -(-len(points) // _MOST_POINTS)
     ends = reversed(range(len(points), 0, -size))
     stretches = [points[max(end - size, 0) : end] for end in ends]
-    figures = {"y": fmean, "low": min, "high": max} if size > 1 else {"y": fmean}
+    figures: dict[str, Callable[[list[float]], float]] = {"y": fmean}
+    if size > 1:
+        figures |= {"low": min, "high": max}
     curve: Json = {"x": [stretch[-1][0] for stretch in stretches]}
     values = [[value for _, value in stretch] for stretch in stretches]
     return curve | {name: [float(f"{of(some):.6g}") for some in values] for name, of in figures.items()}

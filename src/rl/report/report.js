@@ -103,11 +103,12 @@ function plot(node, data, shapes) {
     plot_bgcolor: colour("--page"),
     showlegend: false,
     hovermode: "x unified",
+    hoverlabel: { namelength: -1 },
     xaxis: { ...axis, hoverformat: "d" },
     yaxis: { ...axis, hoverformat: ".4~g", exponentformat: "e" },
     shapes,
   };
-  Plotly.newPlot(node, data, layout, { responsive: true, displaylogo: false, modeBarButtons: [["toImage"]] });
+  Plotly.newPlot(node, data, layout, { responsive: true, displayModeBar: false });
 }
 
 // A chart is drawn when it first comes into view, so that the page opens at once.

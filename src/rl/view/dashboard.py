@@ -10,6 +10,7 @@ from rich.text import Text
 
 from orchestrator.batch import Batch
 from orchestrator.observer import Phase
+from rl.config import RunConfig
 from rl.view.curves import Curves
 from rl.view.widgets import Activity, bar, chart, cut, duration, one_line
 from rlcore.records import Prompt, Rollout
@@ -17,10 +18,9 @@ from rlcore.records import Prompt, Rollout
 _PHASES = {
     "sampling": "Sampling; the trainer waits",
     "sampling and training": "Sampling ahead of the trainer",
-    "training": "Training",
-    "evaluating": "Evaluating",
-    "saving": "Saving",
+    "training": "Training; the sampler waits",
 }
+_OFFLINE_PHASES = {"sampling": "Reading examples", "sampling and training": "Training"}
 _CHARTS = {"reward/mean": ("Reward", "green"), "loss": ("Loss", "magenta")}
 _POOLS = ("easy", "normal", "hard")
 _RECENT_STEPS = 20
@@ -39,9 +39,9 @@ class Facts:
 
 
 class Dashboard:
-    def __init__(self, curves: Curves, facts: Facts, *, max_steps: int, eval_interval: int | None) -> None:
-        self._curves, self._facts = curves, facts
-        self._max_steps, self._eval_interval = max_steps, eval_interval
+    def __init__(self, config: RunConfig, curves: Curves, facts: Facts) -> None:
+        self._config, self._curves, self._facts = config, curves, facts
+        self._max_steps = config.max_steps
         self._started = time.monotonic()
         self._activity = Activity("Starting")
         self._evaluated: tuple[int, int] | None = None
@@ -49,9 +49,7 @@ class Dashboard:
         self._body: list[Text] = []
 
     def on_phase(self, phase: Phase) -> None:
-        label = _PHASES.get(phase, phase.capitalize())
-        if phase == "training" and self._curves["draws"]:
-            label += "; the sampler waits"
+        label = (_OFFLINE_PHASES if self._config.is_offline else _PHASES).get(phase, phase.capitalize())
         self._activity, self._evaluated = Activity(label), None
 
     def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
@@ -90,7 +88,8 @@ class Dashboard:
 
     def _seconds_left(self, step: int) -> float:
         seconds = (self._max_steps - step) * self._recent("time/step")
-        if interval := self._eval_interval:
+        if evaluation := self._config.orchestrator.eval:
+            interval = evaluation.interval
             evaluations = -(-self._max_steps // interval) - step // interval
             seconds += evaluations * self._recent("time/eval")
         return seconds
@@ -137,7 +136,7 @@ class Dashboard:
 
     def _idle(self) -> str:
         seconds = self._recent("time/step")
-        if not (seconds and self._curves["draws"]):
+        if not seconds or self._config.is_offline:
             return ""
         trainer, sampler = (
             max(0, 1 - self._recent(f"time/{part}") / seconds) for part in ("train", "sample")

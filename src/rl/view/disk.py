@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 class DiskWatch:
     def __init__(self, config: RunConfig, checkpoint: Path | None) -> None:
         self._config = config
-        self._model_bytes = _weight_bytes(config.model)
+        self._model_bytes = _weight_bytes(config)
         optim = config.trainer.optim
         moments = 2 if optim.type == "adamw" else int(optim.momentum > 0)
         self._checkpoint_bytes = self._model_bytes * (1 + moments)
@@ -55,15 +55,17 @@ class DiskWatch:
         )
 
 
-def _weight_bytes(model: ModelConfig) -> int:
-    """In float32, as they are saved. 0 if the starting model is gone, as a resume allows."""
-    parameters = 0
+def _weight_bytes(config: RunConfig) -> int:
+    """Of what is trained, in float32. 0 if the starting model is gone, as a resume allows."""
+    shapes: dict[str, list[int]] = {}
     with suppress(OSError, ValueError, UserError, SafetensorError):
-        for path in weight_files(_folder_of(model)):
+        for path in weight_files(_folder_of(config.model)):
             with safe_open(path, framework="numpy") as file:
                 names = file.keys()
-                parameters += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
-    return 4 * parameters
+                shapes |= {name: file.get_slice(name).get_shape() for name in names}
+    if lora := config.trainer.lora:
+        return 4 * sum(lora.rank * sum(shape) for shape in shapes.values() if len(shape) == 2)
+    return 4 * sum(map(math.prod, shapes.values()))
 
 
 def _folder_of(model: ModelConfig) -> Path:

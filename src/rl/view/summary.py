@@ -57,7 +57,8 @@ def _next_commands(config: RunConfig, step: int) -> Iterator[list[str]]:
         if step == config.max_steps:
             resume = ["--ckpt.resume-step", "latest", "--max-steps", str(2 * step)]
             yield [f"@{folder / 'config.toml'}", "--output-dir", _argument(folder), *resume]
-        yield ["buffer", "stats", _argument(store_at(folder).path(step) / "buffer")]
+        if not config.is_offline:
+            yield ["buffer", "stats", _argument(folder)]
     yield ["serve", "--model-name", _argument(folder / "model")]
 
 

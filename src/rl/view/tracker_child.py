@@ -79,7 +79,7 @@ def _wandb(folder: Path, orders: Mapping[str, Any]) -> Iterator[Write]:
         # What it would record of a process and its code describes this one, not the run.
         settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True),
     )
-    run.config.update(orders["config"], allow_val_change=True)
+    run.config.update(orders["config"], allow_val_change=True)  # type: ignore[no-untyped-call]
     # W&B's own step only goes up, so it would refuse the steps that a resume repeats.
     run.define_metric("*", step_metric="step")
     try:

@@ -9,8 +9,8 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,7 @@ logger = logging.getLogger(__name__)
 
 Row = Mapping[str, float]
 
-FINISH_SECONDS = 60.0
-_STOP_SECONDS = 5.0
-"""Less when a run is stopped or fails, since whoever sent the signal is waiting."""
+_KILL_SECONDS = 5.0
 _BACKLOG = 10_000
 
 
@@ -73,7 +71,7 @@ class Tracker:
         self._has_failed = True
         with suppress(OSError, subprocess.TimeoutExpired):
             os.killpg(self._child.pid, signal.SIGKILL)
-            self._child.wait(_STOP_SECONDS)
+            self._child.wait(_KILL_SECONDS)
         logger.warning(
             "--log.%s %s: see %s. The run is unaffected, and metrics.jsonl has every step.",
             *(self._name, how, self._log),
@@ -86,10 +84,7 @@ def check_trackers(config: LogConfig) -> None:
             raise UserError(f"--log.{name} needs an extra: pip install 'rl-orchestrator[{name}]'")
 
 
-@contextmanager
-def start_trackers(
-    config: RunConfig, run_id: str, step: int, earlier: Sequence[Row]
-) -> Iterator[list[Tracker]]:
+def start_trackers(config: RunConfig, run_id: str, step: int, earlier: Sequence[Row]) -> list[Tracker]:
     """`earlier` are the run's rows up to `step`, for a tracker that joins it late."""
     trackers = []
     for name in _wanted(config.log):
@@ -103,10 +98,7 @@ def start_trackers(
             continue
         tracker.send(orders)
         trackers.append(tracker)
-    try:
-        yield trackers
-    finally:
-        finish_trackers(trackers, _STOP_SECONDS)
+    return trackers
 
 
 def finish_trackers(trackers: Sequence[Tracker], seconds: float) -> None:

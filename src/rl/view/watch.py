@@ -18,9 +18,13 @@ from rl.view.curves import Curves
 from rl.view.dashboard import Dashboard, Facts
 from rl.view.disk import DiskWatch
 from rl.view.summary import summary
-from rl.view.trackers import FINISH_SECONDS, Tracker, finish_trackers, start_trackers
+from rl.view.trackers import Tracker, finish_trackers, start_trackers
 
 logger = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 60.0
+_STOP_SECONDS = 10.0
+"""Trackers get less time when a run is stopped, since whoever sent the signal is waiting."""
 
 
 @dataclass
@@ -61,11 +65,15 @@ class Watch:
             self.disk.check()
 
     def on_finish(self, step: int) -> None:
-        if self.trackers:
-            self.logs.show_activity("Sending the last metrics")
-            finish_trackers(self.trackers, FINISH_SECONDS)
-        self.logs.end_live()
+        self.close(_FINISH_SECONDS)
         logger.info("%s", summary(self.config, self.curves, step))
+
+    def close(self, seconds: float) -> None:
+        trackers, self.trackers = self.trackers, []
+        if trackers:
+            self.logs.show_activity("Sending the last metrics")
+            finish_trackers(trackers, seconds)
+        self.logs.end_live()
 
     def _record(self, row: Mapping[str, float]) -> None:
         self.curves.add(row)
@@ -78,19 +86,17 @@ def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Itera
     """Entered once the run folder is as it was at `step`."""
     earlier = RunFiles(config.output_dir).metrics()
     curves, facts = Curves(earlier), _facts_so_far(config, earlier, step)
-    evaluation = config.orchestrator.eval
-    dashboard = Dashboard(
-        curves, facts, max_steps=config.max_steps, eval_interval=evaluation.interval if evaluation else None
-    )
+    dashboard = Dashboard(config, curves, facts)
     disk = DiskWatch(config, facts.checkpoint)
     disk.check()
-    with start_trackers(config, run_id, step, earlier) as trackers:
-        del earlier
-        logs.show_live(dashboard)
-        try:
-            yield Watch(config, logs, curves, dashboard, Advisor(config, curves), disk, trackers, step)
-        finally:
-            logs.end_live()
+    trackers = start_trackers(config, run_id, step, earlier)
+    del earlier  # This frame lasts as long as the run.
+    watch = Watch(config, logs, curves, dashboard, Advisor(config, curves), disk, trackers, step)
+    logs.show_live(dashboard)
+    try:
+        yield watch
+    finally:
+        watch.close(_STOP_SECONDS)
 
 
 def _facts_so_far(config: RunConfig, rows: Sequence[Mapping[str, float]], step: int) -> Facts:

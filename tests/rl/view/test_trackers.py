@@ -63,7 +63,7 @@ def test_wandb_continues_the_same_run_and_takes_repeated_steps(watching, tmp_pat
 )
 def test_a_tracker_that_fails_or_hangs_costs_one_notice(watching, monkeypatch, capsys, fault, notice):
     monkeypatch.setattr(trackers, "module_command", lambda _: [sys.executable, "-c", fault])
-    monkeypatch.setattr(watch, "FINISH_SECONDS", 0.2 if "sleep" in fault else 60)
+    monkeypatch.setattr(watch, "_FINISH_SECONDS", 0.2 if "sleep" in fault else 60)
     before = set(psutil.Process().children())
     # More than a pipe holds.
     launch(watching, "--log.tensorboard", start=0, stop=400, loss=1)

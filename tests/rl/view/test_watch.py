@@ -52,10 +52,11 @@ def test_a_resumed_view_carries_the_earlier_curve(watching, tmp_path):
 
 
 def test_steps_without_a_reward_show_the_loss(watching, capsys):
-    with watching("--max-steps", 2) as watch:
+    with watching("--max-steps", 2, "--algorithm", "sft") as watch:
         for step in (1, 2):
             batch = replace(batch_of(step), entries=())
             watch.on_step(batch, {"step": step, "loss": 3.0 - step, "time/step": 1.0})
+        watch.on_phase("training")
         text = "\n".join(view(watch))
         watch.on_finish(2)
     assert [word for word in ("Loss", "Reward", "Best", "sampler") if word in text] == ["Loss"]
