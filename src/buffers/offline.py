@@ -20,6 +20,7 @@ from buffers.ids import problem_ids
 from buffers.reading import read_groups, read_history, require_history
 from buffers.spelling import spell_column
 from rlcore.errors import UserError, suggest
+from rlcore.tables.names import fold_name
 
 Mask = NDArray[np.bool_]
 
@@ -119,9 +120,10 @@ class StoredBuffer:
         return np.asarray(np.all(reached, axis=0))
 
     def _has_task(self, wanted: list[str]) -> Mask:
-        if "task" not in self.dataset.column_names:
+        name = next((name for name in self.dataset.column_names if fold_name(name) == "task"), None)
+        if name is None:
             raise UserError("--task reads the task column, and the dataset has none.")
-        tasks = spell_column(column(self.dataset, "task")).fill_null("default")
+        tasks = spell_column(column(self.dataset, name)).fill_null("default")
         known = sorted(pc.unique(tasks).to_pylist())
         for name in wanted:
             if name not in known:

@@ -19,7 +19,7 @@ UNNAMED = "(the endpoint's only model)"
 _ENVIRONMENT = ("orchestrator", "environment")
 # Not `client`: the server that a run trained against holds other weights by now.
 _TASK_KEYS = ("environment", "eval", "sampling", "seq_len", "environment_timeout")
-_DATA_KEYS = ("dataset_split", "dataset_subset", "eval_dataset_name", "eval_split")
+_DATA_KEYS = ("dataset_split", "dataset_subset", "eval_dataset_name", "eval_split", "eval_subset")
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from orchestrator.rewards import answers
 from orchestrator.rewards.functions import Signature, as_json, call
 from rlcore.errors import UserError, suggest
 from rlcore.plugins import describe_error, load_plugin
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from rlcore.signals import STOP_SIGNALS
 
 
 def main(control_fd: int) -> None:
     # Stdin ends when the parent does, however it dies. A separate process waits for that, because no
     # thread here could act while a regular expression holds the GIL. It also ends what the grader started.
-    subprocess.Popen(["/bin/sh", "-c", "trap '' INT TERM; read _; kill -s KILL 0"])
+    names = " ".join(number.name.removeprefix("SIG") for number in STOP_SIGNALS)
+    subprocess.Popen(["/bin/sh", "-c", f"trap '' {names}; read _; kill -s KILL 0"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _outlast_stop_signals()
     os.set_inheritable(control_fd, False)
@@ -37,7 +37,7 @@ def main(control_fd: int) -> None:
 
 def _outlast_stop_signals() -> None:
     """A scheduler signals every process of a job, and a stopping run still grades its last batch."""
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         # A handler rather than SIG_IGN, which programs that the grader starts would inherit.
         signal.signal(number, lambda *_: None)
         os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))

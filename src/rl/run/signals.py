@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, Self
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+from rlcore.signals import STOP_SIGNALS
 
 
 class StopSignals:
@@ -23,7 +23,7 @@ class StopSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+            self._previous = {number: signal.getsignal(number) for number in STOP_SIGNALS}
             # Under nohup, a hang-up must stay ignored.
             if self._previous[signal.SIGHUP] == signal.SIG_IGN:
                 del self._previous[signal.SIGHUP]

@@ -86,8 +86,8 @@ def test_a_worker_outlasts_stop_signals_and_is_replaced_if_killed_while_idle(tmp
     with open_rubric(write_grader(tmp_path, UNRULY)) as rubric:
         (pid,) = grade(rubric, "pid")
         assert os.getpgid(int(pid)) != os.getpgid(0)
-        os.killpg(int(pid), signal.SIGINT)
-        os.killpg(int(pid), signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+            os.killpg(int(pid), number)
         assert grade(rubric, "pid") == [pid]
         os.kill(int(pid), signal.SIGKILL)
         wait_until(lambda: is_gone(pid))

@@ -134,6 +134,20 @@ def test_the_printed_command_configures_the_next_stage(run, tmp_path):
     assert config.model.name == str(run / "checkpoints/step_10/model")
 
 
+@pytest.mark.parametrize(("holdout", "split"), [("eval.holdout = 0.2", "train"), ("", "test")])
+def test_the_next_stage_evaluates_on_the_same_subset_and_split(tmp_path, holdout, split):
+    saved = f"""
+    model.name = "org/model"
+    [orchestrator]
+    {holdout}
+    [orchestrator.environment]
+    id = "qa"
+    args = {{dataset_name = "old", dataset_subset = "main", dataset_split = "train", eval_split = "test"}}
+    """
+    args = next_stage(make_run(tmp_path, saved), tmp_path / "out").orchestrator.environment.args
+    assert (args.eval_dataset_name, args.eval_subset, args.eval_split) == ("old", "main", split)
+
+
 @pytest.mark.parametrize(("holdout", "evaluated"), [("eval.holdout = 0.2", "old"), ("", None)])
 def test_the_next_stage_drops_the_revision_and_keeps_what_reverse_text_held_out(tmp_path, holdout, evaluated):
     saved = f"""
