@@ -24,7 +24,9 @@ def test_train_inside_an_event_loop_gives_the_commands_run(run, tmp_path, capsys
     assert_twins(folder, run("command", "--max-steps", 2, "--ckpt").succeeded().folder, 2)
 
 
-def test_keywords_are_flags(capsys):
+def test_keywords_are_flags(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a b.csv").write_text("prompt,answer\n1+1,2\n")
     trainer = {"optim": {"lr": np.float32(0.5)}}
     rl.train(model_name="007", data=Path("a b.csv"), trainer=trainer, ckpt=False, eval=None, dry_run=True)
     config = tomli.loads(capsys.readouterr().out)
