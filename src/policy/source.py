@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -200,17 +201,21 @@ def _fetch(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Hidden(tqdm):
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "disable": True})  # type: ignore[no-untyped-call]
-
     found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, _INDEX_FILE)]
-    bars = Hidden if any(isinstance(path, str) for path in found) else None
-    return Path(
-        snapshot_download(
-            name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED, tqdm_class=bars
+    hidden = {"disable": True} if any(isinstance(path, str) for path in found) else {}
+    # The hub leaves its bars open, and they would be drawn again in the middle of the run's output.
+    with ExitStack() as bars:
+
+        class Bar(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **{**options, "leave": False, **hidden})  # type: ignore[no-untyped-call]
+                bars.callback(self.close)
+
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED, tqdm_class=Bar
+            )
         )
-    )
 
 
 def first_line(error: BaseException) -> str:

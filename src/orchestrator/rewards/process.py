@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 # Started afresh, never forked: the run has threads, and torch.
 _BOOTSTRAP = (
@@ -31,17 +31,22 @@ class Worker:
         self.calls = 0
         self.calls_when_stopped: int | None = None
         self._control, theirs = socket.socketpair()
+        # The live view would erase what is written to its terminal behind its back.
+        is_relayed = sys.stderr is not sys.__stderr__ and sys.stderr.isatty()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, str(theirs.fileno()), *_import_path(folder)],
                 stdin=subprocess.PIPE,
                 # What a grader prints must not end up in a command's JSON.
-                stdout=_STDERR,
+                stdout=subprocess.PIPE if is_relayed else _STDERR,
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 cwd=folder,
                 env={"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", **os.environ},
                 start_new_session=True,
             )
+        if self._process.stdout is not None:
+            threading.Thread(target=_relay, args=(self._process.stdout,), daemon=True).start()
 
     @property
     def stopped(self) -> bool:
@@ -111,6 +116,13 @@ def encode(request: Mapping[str, Any]) -> bytes:
 
 def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def _relay(output: IO[bytes]) -> None:
+    with output:
+        for line in output:
+            with suppress(OSError, ValueError):
+                sys.stderr.write(line.decode(errors="replace"))
 
 
 def _decode(reply: bytes | bytearray) -> dict[str, Any]:

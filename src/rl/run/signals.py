@@ -54,9 +54,10 @@ class StopSignals:
 
     def _quit(self, number: int) -> None:
         # Not by an exception: one raised inside an import or a finaliser can be swallowed.
-        with suppress(OSError):
-            os.write(2, f"Stopped by {signal.Signals(number).name}, without saving.\n".encode())
         try:
             self.before_quitting()
         finally:
+            # Last, so that the live view cannot draw over it.
+            with suppress(OSError):
+                os.write(2, f"Stopped by {signal.Signals(number).name}, without saving.\n".encode())
             os._exit(128 + number)
