@@ -13,7 +13,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 WALKS = ROOT / "examples" / "random_walks.py"
-WINDOW, BURN_IN = 256, 64
+# Without its kernels, Mamba's backward pass takes time in the square of the length.
+WINDOWS = {"llama": 256, "mamba": 48}
 MODELS = {
     "llama": {"hidden_size": 256, "intermediate_size": 1024, "max_position_embeddings": 4096},
     "mamba": {"hidden_size": 128, "state_size": 16},
@@ -45,7 +46,8 @@ def memory(folder: Path, architecture: str) -> bool:
     from tests.support.models import build_model
 
     build_model(folder, architecture, **MODELS[architecture])
-    cases = [(WINDOW, WINDOW), (10 * WINDOW, WINDOW), (10 * WINDOW, None)]
+    window = WINDOWS[architecture]
+    cases = [(window, window), (10 * window, window), (10 * window, None)]
     # A process each, since a peak never falls.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         short, windowed, whole = (pool.submit(step_memory, folder, *case).result(1800) for case in cases)
@@ -60,8 +62,8 @@ def step_memory(folder: Path, length: int, window: int | None) -> float:
     """By how many megabytes one step raises the peak."""
     from tests.support.samples import make_sample, make_trace, make_trainer, train
 
-    windows = {"max_seq_len": window, "burn_in_len": BURN_IN} if window else {}
-    trainer = make_trainer(folder, micro_batch_tokens=WINDOW, **windows)
+    windows = {"max_seq_len": window, "burn_in_len": window // 4} if window else {}
+    trainer = make_trainer(folder, micro_batch_tokens=window or length, **windows)
     train(trainer, [make_sample(make_trace([0], [1, 2]))])
     before = peak()
     train(trainer, [make_sample(make_trace([0], random.Random(0).choices(range(256), k=length - 1)))])

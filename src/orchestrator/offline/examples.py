@@ -22,6 +22,7 @@ from rlcore.errors import UserError
 from rlcore.records import Message, Problem
 from rlcore.tables import read_table
 from rlcore.tables.names import fold_name
+from rlcore.text import read_text
 
 _LATER_TURN = re.compile(r"\n\[(user|assistant|tool|system)\] ")
 
@@ -134,7 +135,9 @@ def _rollout_logs(path: Path) -> list[Path]:
 
 def _log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for file in files:
-        for number, line in enumerate(file.read_bytes().splitlines(), 1):
+        for number, line in enumerate(read_text(file).split("\n"), 1):
+            if not line.strip():
+                continue
             try:
                 row = json.loads(line)
             except ValueError:

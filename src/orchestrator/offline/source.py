@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import replace
+from collections.abc import Callable
 from statistics import fmean, pstdev
 
 from orchestrator.batch import TRAINED, Batch, Entry
@@ -37,19 +37,21 @@ class OfflineSource:
         reader = ExampleReader(task, needs_rewards=self._uses_rewards)
         seq_len = min(config.seq_len, tokenizer.context_length or config.seq_len)
         encoder = ExampleEncoder(task, tokenizer, seq_len=seq_len, timeout=config.environment_timeout)
-        elements = []
+        usable = []
         for example in reader.read(config.offline):
             try:
-                elements.append(_element(example, await encoder.encode(example)))
+                usable.append((example, await encoder.encode(example)))
             except Unusable as reason:
                 reader.left_out[str(reason)] += 1
         left_out = ", ".join(f"{count} {reason}" for reason, count in reader.left_out.most_common())
-        if not elements:
+        if not usable:
             origin = config.offline.data if config.offline else "The environment"
             raise UserError(f"{origin} has no example to train on. Left out: {left_out or 'none'}.")
         if left_out:
             logger.warning("Examples left out: %s.", left_out)
-        self._store.push(_standardised(elements) if self._uses_rewards else elements)
+        rewards = [example.reward or 0.0 for example, _ in usable]
+        scale = _standardiser(rewards) if self._uses_rewards else lambda reward: 0.0
+        self._store.push(_element(example, trace, scale(example.reward or 0.0)) for example, trace in usable)
 
     def describe(self) -> str:
         size = len(self._store)
@@ -88,7 +90,7 @@ class OfflineSource:
         self._cursor = json.loads(read_json_snapshot(slot))["examples"]
 
 
-def _element(example: Example, trace: Trace) -> ILQLElement:
+def _element(example: Example, trace: Trace, earned: float) -> ILQLElement:
     problem, completion = example.problem, example.completion
     if not isinstance(completion, str):
         later = (f"[{turn['role']}] {turn['content']}" for turn in completion[1:])
@@ -101,24 +103,17 @@ def _element(example: Example, trace: Trace) -> ILQLElement:
         "reward": example.reward,
         "environment": problem.environment,
     }
-    return ILQLElement.of(trace, example.reward or 0.0, json.dumps(label, default=str))
+    return ILQLElement.of(trace, earned, json.dumps(label, default=str))
 
 
-def _standardised(elements: list[ILQLElement]) -> list[ILQLElement]:
-    returns = [float(element.rewards[-1]) for element in elements]
-    mean, spread = fmean(returns), pstdev(returns)
+def _standardiser(rewards: list[float]) -> Callable[[float], float]:
+    mean, spread = fmean(rewards), pstdev(rewards)
     if not spread:
         raise UserError(
             f"Every sample has the reward {mean:g}, so ILQL has nothing to prefer. To imitate them, use "
             "--algorithm sft."
         )
-
-    def standardise(element: ILQLElement) -> ILQLElement:
-        rewards = element.rewards.clone()
-        rewards[-1] = (float(rewards[-1]) - mean) / spread
-        return replace(element, rewards=rewards)
-
-    return [standardise(element) for element in elements]
+    return lambda reward: (reward - mean) / spread
 
 
 def _rollouts(batch: ILQLBatch) -> list[tuple[Rollout, float]]:

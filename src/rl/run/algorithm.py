@@ -1,6 +1,6 @@
 """What a run's algorithm needs from its config, and the keys that it would ignore."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,14 @@ def check_algorithm(config: RunConfig) -> None:
     if config.inference.ilql_beta is not None:
         raise UserError(
             "inference.ilql_beta is for rl serve and rl eval. A run sets it with --trainer.ilql.beta."
+        )
+
+
+def check_server_kinds(config: RunConfig, kinds: Iterable[str]) -> None:
+    if config.algorithm == "ilql" and (other := next((kind for kind in kinds if kind != "rl"), None)):
+        raise UserError(
+            f"{other} cannot decode with ILQL's heads, so it would evaluate plain imitation. "
+            "Use the embedded server or `rl serve`, or pass --no-eval."
         )
 
 

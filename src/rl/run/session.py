@@ -33,6 +33,7 @@ from policy.source import ModelSource
 from policy.tokenizer import ChatTokenizer
 from rl.lineage import read_lineage, write_model_card
 from rl.logs import Logs
+from rl.run.algorithm import check_server_kinds
 from rl.run.changes import announce, find_changes
 from rl.run.cores import Threads
 from rl.run.folder import RunFolder
@@ -103,6 +104,7 @@ class Session:
             client = self.serving.client()
             cleanup.push_async_callback(client.close)
             served = await self.serving.connect(client)
+            check_server_kinds(config, [replica.card.kind for replica in client.replicas])
             sampler = RolloutSampler(
                 task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
             )
