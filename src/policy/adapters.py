@@ -84,7 +84,8 @@ class Adapter:
         trained = {key: tensor.data for key, tensor in tensors.items()}
         try:
             for key, tensor in tensors.items():
-                tensor.data = self._start[key]
+                # A model that is sharded moves to its device after the adapter is made.
+                tensor.data = self._start[key] = self._start[key].to(tensor.device)
             yield
         finally:
             for key, tensor in tensors.items():

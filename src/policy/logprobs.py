@@ -1,5 +1,7 @@
 """From hidden states to the logprobs of chosen tokens, with one chunk of logits in memory at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +39,7 @@ class Head:
 
     def __init__(self, linear: nn.Linear | None, scale: float = 1.0, cap: float | None = None) -> None:
         self.linear, self.scale, self.cap = linear, scale, cap
+        self.allows_tf32 = False
         # Kept between calls: on a CPU, mapping fresh memory costs more than the softmax that fills it.
         self._workspace = torch.empty(2, 0, 0)
         self._holds: object = None  # The ticket of the forward pass whose last chunk is still there.
@@ -53,7 +56,8 @@ class Head:
         if self.linear is None:
             # A model may rule tokens out with minus infinity, and 0 times that is not a number.
             return torch.clamp(states, min=-1e30, out=out)
-        logits = torch.mm(states, self.linear.weight.T, out=out)
+        with _tf32(self.allows_tf32):
+            logits = torch.mm(states, self.linear.weight.T, out=out)
         if self.linear.bias is not None:
             logits.add_(self.linear.bias)
         if self.cap is not None:
@@ -84,11 +88,26 @@ class Head:
         if self.linear is None:
             return gradient
         weight, bias = self.linear.weight, self.linear.bias
-        if weight.requires_grad:
-            _gradient_of(weight).addmm_(gradient.T, states)
         if bias is not None and bias.requires_grad:
             _gradient_of(bias).add_(gradient.sum(dim=0))
-        return gradient @ weight
+        with _tf32(self.allows_tf32):
+            if weight.requires_grad:
+                _gradient_of(weight).addmm_(gradient.T, states)
+            return gradient @ weight
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    """Tensor cores for float32 products. Never for a whole pass: they would round a rope's positions."""
+    if not allowed:
+        yield
+        return
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def _gradient_of(parameter: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 
 from policy.logprobs import Head
 from policy.tree import Layout, Tree
+from policy.tree_attention import BlockwiseMask
 
 TOLERANCE = 1e-4
 """The share of the largest value by which two routes to one result may differ. Rounding stays far below."""
@@ -20,6 +22,12 @@ TOLERANCE = 1e-4
 class Scorer:
     model: PreTrainedModel
     head: Head
+    dtype: torch.dtype = torch.float32
+    """What the layers compute in. The weights, the states and the logprobs are always float32."""
+    block_nodes: int | None = None
+    """A larger tree is attended to in blocks of this size. None for a model that needs the whole mask."""
+    is_sharded: bool = False
+    """Then every call of the model is a collective, and no layout may take more calls than another."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Scorer":
@@ -30,6 +38,12 @@ class Scorer:
 
     def states(self, layout: Layout) -> Tensor:
         """What the head takes: one row for each token of the layout."""
+        if self.dtype == torch.float32:
+            return self._states(layout)
+        with torch.autocast(self.model.device.type, self.dtype, cache_enabled=False):
+            return self._states(layout).float()
+
+    def _states(self, layout: Layout) -> Tensor:
         inputs = self._inputs(layout)
         if self.head.linear is None:
             logits: Tensor = self.model(**inputs, use_cache=False).logits
@@ -47,23 +61,23 @@ class Scorer:
     def _inputs(self, layout: Layout) -> dict[str, Any]:
         device, config = self.model.device, self.model.config.get_text_config()
         input_ids = layout.input_ids.to(device)
+        if (length := rope_length(config)) is not None and (input_ids.shape[1] >= length or self.is_sharded):
+            # A dynamic rope keeps the frequencies of the longest pass so far, until it sees a short one.
+            with torch.no_grad():
+                self.model(input_ids=input_ids[:1, :2], use_cache=False)
         if not isinstance(layout, Tree):
-            if (length := rope_length(config)) is not None and input_ids.shape[1] >= length:
-                # A dynamic rope keeps the frequencies of the longest pass so far, until it sees a short one.
-                with torch.no_grad():
-                    self.model(input_ids=input_ids[:1, :2], use_cache=False)
             return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         window = sliding_window(config)
+        build: Callable[[int | None], Tensor] = partial(layout.attention_mask, device)
+        if self.block_nodes is not None and len(layout.depths) > self.block_nodes:
+            build = partial(BlockwiseMask.of, layout, self.block_nodes, device)
         mask: Tensor | dict[str, Tensor]
         if window is None or window > layout.depths.max():
-            mask = layout.attention_mask(device)
+            mask = build(None)
         elif getattr(config, "layer_types", None):
-            mask = {
-                "full_attention": layout.attention_mask(device),
-                "sliding_attention": layout.attention_mask(device, window),
-            }
+            mask = {"full_attention": build(None), "sliding_attention": build(window)}
         else:
-            mask = layout.attention_mask(device, window)
+            mask = build(window)
         return {
             "input_ids": input_ids,
             "attention_mask": mask,

@@ -15,12 +15,12 @@ WEIGHTS_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_PIN = "adapter_base.json"
-_INDEX_FILE = "model.safetensors.index.json"
+INDEX_FILE = "model.safetensors.index.json"
 _NEEDED = [
     "config.json",
     "generation_config.json",
     "model*.safetensors",
-    _INDEX_FILE,
+    INDEX_FILE,
     "*token*.json",
     "*.model",
     "*.tiktoken",
@@ -63,7 +63,7 @@ def resolve_model(config: ModelConfig) -> ModelSource:
 
 
 def is_adapter(folder: Path) -> bool:
-    has_own_weights = (folder / WEIGHTS_FILE).is_file() or (folder / _INDEX_FILE).is_file()
+    has_own_weights = (folder / WEIGHTS_FILE).is_file() or (folder / INDEX_FILE).is_file()
     return (folder / ADAPTER_CONFIG).is_file() and not has_own_weights
 
 
@@ -100,11 +100,11 @@ def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that `from_pretrained` would read from `folder`."""
     if (folder / WEIGHTS_FILE).is_file():
         return [folder / WEIGHTS_FILE]
-    if not (folder / _INDEX_FILE).is_file():
+    if not (folder / INDEX_FILE).is_file():
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. Only safetensors weights are read.")
-    shards = read_json_object(folder / _INDEX_FILE).get("weight_map")
+    shards = read_json_object(folder / INDEX_FILE).get("weight_map")
     if not isinstance(shards, dict) or not shards:
-        raise UserError(f"{folder / _INDEX_FILE} lists no weights.")
+        raise UserError(f"{folder / INDEX_FILE} lists no weights.")
     files = sorted({folder / str(name) for name in shards.values()})
     for file in files:
         if not file.is_file():
@@ -201,7 +201,7 @@ def _fetch(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import tqdm
 
-    found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, _INDEX_FILE)]
+    found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, INDEX_FILE)]
     hidden = {"disable": True} if any(isinstance(path, str) for path in found) else {}
     # The hub leaves its bars open, and they would be drawn again in the middle of the run's output.
     with ExitStack() as bars:

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _INDEX_LIMITS = ("max_position_embeddings", "attention_chunk_size", "window_size", "index_topk")
 _PROBE = ((3, 4, 5, 6, 7, 8, 9, 10), (3, 4, 11, 12, 13), (14, 15))
 _PROBE_WINDOW = 3
+_PROBE_BLOCK = 5
 
 
 def largest_tree(scorer: Scorer) -> int:
@@ -43,6 +45,11 @@ def largest_tree(scorer: Scorer) -> int:
         passed = _probe(scorer)
     sizes = [limit for limit in limits if isinstance(limit, int) and limit > 0]
     return min(sizes, default=sys.maxsize) if passed else 0
+
+
+def takes_blocks(scorer: Scorer) -> bool:
+    """Whether the model's attention over a tree can be computed in blocks."""
+    return _probe(replace(scorer, block_nodes=_PROBE_BLOCK))
 
 
 @torch.no_grad()

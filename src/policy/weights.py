@@ -1,6 +1,7 @@
 """Weight files: the trainer's hand-over to the server, and model folders for checkpoints."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,16 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from policy.adapter_files import StoredAdapter, transposed_weights
 from policy.loading import load_model
-from policy.source import WEIGHTS_FILE, adapter_base, base_pin, first_line, is_adapter, weight_files
+from policy.shards import fill
+from policy.source import (
+    INDEX_FILE,
+    WEIGHTS_FILE,
+    adapter_base,
+    base_pin,
+    first_line,
+    is_adapter,
+    weight_files,
+)
 from rlcore.errors import UserError
 
 
@@ -112,35 +122,45 @@ def load_weights(model: torch.nn.Module, folder: Path) -> None:
     """Copy a folder's weights into `model`: all of them or, with a `UserError`, none."""
     found = WeightLayout.of(model).read(folder)
     for name, tensor in named_weights(model).items():
-        tensor.copy_(found[name])
+        fill(tensor, found[name])
 
 
 def write_weights(model: PreTrainedModel, folder: Path) -> None:
     """Write the weights and config straight from the model, which must not change meanwhile."""
-    write_folder(WEIGHTS_FILE, _as_stored(model, named_weights(model)), _config_files(model), folder)
+    write_folder(WEIGHTS_FILE, as_stored(model, named_weights(model)), config_files(model), folder)
 
 
 def snapshot_model(model: PreTrainedModel) -> Callable[[Path], None]:
     """Copy the model now. The result writes it as a Hugging Face folder, the same bytes every time."""
     copies = {name: tensor.to("cpu", copy=True) for name, tensor in named_weights(model).items()}
-    return partial(write_folder, WEIGHTS_FILE, _as_stored(model, copies), _config_files(model))
+    return partial(write_folder, WEIGHTS_FILE, as_stored(model, copies), config_files(model))
 
 
-def _as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The tensors in the layout of the model's published files, which other programs expect."""
     stored = revert_weight_conversion(model, tensors)
     return {name: tensor.contiguous() for name, tensor in stored.items()}
 
 
-def _config_files(model: PreTrainedModel) -> dict[str, str]:
+def config_files(model: PreTrainedModel) -> dict[str, str]:
     # Not `save_pretrained`: it refuses generation configs that `from_pretrained` accepts.
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    # FSDP gives a model a subclass of its own.
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = model.dtype
     files = {"config.json": config.to_json_string()}
     if (generation := getattr(model, "generation_config", None)) is not None:
         files["generation_config.json"] = generation.to_json_string()
     return files
+
+
+def index_file(sizes: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """The index of weights that lie in several files, given the bytes of each file's tensors."""
+    index = {
+        "metadata": {"total_size": sum(sum(tensors.values()) for tensors in sizes.values())},
+        "weight_map": {name: file for file, tensors in sizes.items() for name in tensors},
+    }
+    return {INDEX_FILE: json.dumps(index, indent=2, sort_keys=True) + "\n"}
 
 
 def write_folder(file: str, tensors: dict[str, torch.Tensor], texts: Mapping[str, str], folder: Path) -> None:
@@ -150,8 +170,11 @@ def write_folder(file: str, tensors: dict[str, torch.Tensor], texts: Mapping[str
     # Written beside and renamed, so that a reader who has mapped the old file keeps it whole.
     unfinished = folder / f"{file}.partial"
     try:
+        # safetensors makes its files private, whatever the umask.
+        unfinished.touch()
+        mode = unfinished.stat().st_mode
         save_file(tensors, unfinished, metadata={"format": "pt"})
-        unfinished.chmod((folder / next(iter(texts))).stat().st_mode)
+        unfinished.chmod(mode)
         unfinished.replace(folder / file)
     except SafetensorError as error:
         raise OSError(f"Cannot write {folder / file}: {first_line(error)}") from error

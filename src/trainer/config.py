@@ -135,8 +135,14 @@ class TrainerConfig(Config):
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="Where to train: auto, cpu, cuda or cuda:N."
     )
-    threads: int | None = Field(None, ge=1, description="CPU threads for training; by the cores if unset.")
-    workers: int = Field(1, description="Training processes. Only 1 is supported.")
+    threads: int | None = Field(None, ge=1, description="CPU threads for each worker; by the cores if unset.")
+    workers: int = Field(1, ge=1, description="Processes that share the model and each batch, one a GPU.")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="What the layers compute in; auto is bfloat16 on a GPU. Weights stay float32."
+    )
+    activation_checkpointing: bool = Field(
+        False, description="Compute each layer again in the backward pass, for far less memory."
+    )
     micro_batch_tokens: int = Field(
         2048, ge=1, description="The most tokens in one pass; a longer rollout gets a pass of its own."
     )
@@ -164,13 +170,6 @@ class TrainerConfig(Config):
             return table
         default = cls.model_fields[str(info.field_name)].get_default(call_default_factory=True)
         return {"type": default.type, **table}
-
-    @field_validator("workers")
-    @classmethod
-    def _one_worker(cls, workers: int) -> int:
-        if workers != 1:
-            raise ValueError("this release trains in one process, so it must be 1")
-        return workers
 
     @model_validator(mode="after")
     def _windows_have_room(self) -> Self:

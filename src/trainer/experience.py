@@ -13,7 +13,7 @@ from rlcore.records import Sample
 from trainer.config import PPOConfig
 from trainer.elements import PPORLElement
 from trainer.losses import MAX_LOG_RATIO, kl_estimate
-from trainer.passes import Passes, by_piece, read_batch
+from trainer.passes import Passes, read_batch, results_by_piece
 from trainer.pieces import Piece
 
 _MAX_IMPORTANCE = 4.0
@@ -97,8 +97,8 @@ def make_experience(
 def _assess(
     passes: Passes, head: ValueHead, pieces: Sequence[Piece], cancelled: threading.Event
 ) -> tuple[dict[int, _Episode], int]:
-    """Each rollout's pieces joined again, in the rollouts' order; and the tokens that this took."""
-    found: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    """Each rollout's pieces joined again, in the rollouts' order; and the tokens that took this rank."""
+    own: list[tuple[int, int, list[list[float]]]] = []
     computed = 0
     for batch in passes.over(pieces, cancelled):
         reference = passes.reference_logprobs(batch)
@@ -110,9 +110,12 @@ def _assess(
             logprobs - (logprobs if reference is None else reference),
             logprobs - passes.sampler_logprobs(batch),
         ]
-        for piece, rows in by_piece(batch, torch.stack(columns, dim=1).cpu()):
-            found[piece.rollout][piece.first_action] = rows
-        computed += batch.layout.input_ids.numel()
+        for piece, part in results_by_piece(batch, torch.stack(columns, dim=1)):
+            own.append((piece.rollout, piece.first_action, part.tolist()))
+        computed += 0 if batch.is_filler else batch.layout.input_ids.numel()
+    found: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    for rollout, first_action, rows in passes.pooled(own):
+        found[rollout][first_action] = torch.tensor(rows, dtype=torch.float32)
     return {
         rollout: _Episode(*torch.cat([parts[first] for first in sorted(parts)]).T)
         for rollout, parts in sorted(found.items())

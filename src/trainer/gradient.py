@@ -14,7 +14,7 @@ from trainer.config import LossConfig
 from trainer.losses import LossInputs, divisor, token_losses
 from trainer.objective import Gradient, GradientReport, Objective
 from trainer.packing import MicroBatch
-from trainer.passes import Passes, by_piece, score_batch
+from trainer.passes import Passes, by_piece, results_by_piece, score_batch
 from trainer.pieces import Piece
 
 
@@ -75,11 +75,15 @@ class PolicyGradient(Objective):
         if self.config.type != "gspo":
             return {}
         split = [piece for piece in pieces if len(piece.positions) < lengths[piece.rollout]]
-        means: defaultdict[int, float] = defaultdict(float)
+        sums: list[tuple[int, float]] = []
         for batch in self.passes.over(split, cancelled):
             log_ratios = score_batch(self.passes.policy, batch).logprobs - self.passes.sampler_logprobs(batch)
-            for piece, total in _sums_by_piece(batch, log_ratios):
-                means[piece.rollout] += total / lengths[piece.rollout]
+            sums += [
+                (piece.rollout, part.sum().item()) for piece, part in results_by_piece(batch, log_ratios)
+            ]
+        means: defaultdict[int, float] = defaultdict(float)
+        for rollout, total in self.passes.pooled(sums):
+            means[rollout] += total / lengths[rollout]
         return dict(means)
 
     def _by_token(self, batch: MicroBatch, of_pieces: Sequence[float]) -> Tensor:

@@ -16,7 +16,7 @@ from trainer.config import ILQLConfig
 from trainer.losses import TokenLosses
 from trainer.objective import Gradient, GradientReport, Objective
 from trainer.packing import MicroBatch
-from trainer.passes import Passes, Reading, by_piece, read_batch
+from trainer.passes import Passes, Reading, read_batch, results_by_piece
 from trainer.pieces import Piece
 
 
@@ -78,11 +78,12 @@ class ILQL(Objective):
         self, pieces: Sequence[Piece], cancelled: threading.Event
     ) -> dict[tuple[int, int], float]:
         """V where a piece takes over from another, by rollout and action: a window's end is no episode's."""
-        openings = {}
+        openings: list[tuple[int, int, float]] = []
         for batch in self._passes.over([piece for piece in pieces if piece.first_action], cancelled):
-            for piece, values in by_piece(batch, self._values(read_batch(self._passes.policy, batch))):
-                openings[piece.rollout, piece.first_action] = values[0].item()
-        return openings
+            by_token = self._values(read_batch(self._passes.policy, batch))
+            for piece, values in results_by_piece(batch, by_token):
+                openings.append((piece.rollout, piece.first_action, values[0].item()))
+        return {(rollout, action): value for rollout, action, value in self._passes.pooled(openings)}
 
     def _inputs(
         self, batch: MicroBatch, samples: Sequence[Sample], openings: Mapping[tuple[int, int], float]

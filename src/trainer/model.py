@@ -3,37 +3,53 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from policy.adapters import Adapter
-from policy.devices import pick_device
+from policy.blocks import checkpoint_activations
 from policy.heads import Heads
 from policy.loading import load_model
 from policy.scorer import Scorer
 from policy.source import ModelSource
 from policy.tokenizer import ChatTokenizer
-from policy.weights import load_weights, snapshot_model, write_weights
+from policy.tree import build_rows
+from policy.tree_attention import BLOCK_NODES
+from policy.tree_support import largest_tree, takes_blocks
+from policy.weights import load_weights
+from rlcore.errors import UserError
 from trainer.config import TrainerConfig
+from trainer.team import Team
 
 
 class TrainedModel:
-    def __init__(self, config: TrainerConfig, source: ModelSource, seed: int) -> None:
-        self._source = source
+    def __init__(
+        self, config: TrainerConfig, source: ModelSource, seed: int, team: Team, *, needs_reference: bool
+    ) -> None:
+        self._source, self._team = source, team
         self._tokenizer = ChatTokenizer.load(source.path)
-        device = pick_device(config.device)
+        self._device = team.device(config.device)
+        self._dtype = _compute_dtype(config.dtype, self._device)
+        # A model that is to be sharded may not fit on one GPU.
+        device = self._device if team.size == 1 else torch.device("cpu")
         self._adapter = None if config.lora is None else Adapter(config.lora, source, device, seed)
         self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
-        self.scorer = Scorer.of(self.language_model)
+        # Probed on the starting model, so that a resumed run takes the same path as its twin.
+        scorer = Scorer.of(self.language_model)
+        self.largest_tree = largest_tree(scorer)
+        if min(self.largest_tree, config.micro_batch_tokens) > BLOCK_NODES[
+            self._device.type
+        ] and takes_blocks(scorer):
+            scorer = replace(scorer, block_nodes=BLOCK_NODES[self._device.type])
+        self.reference = self._keep_reference(scorer) if needs_reference else None
+        """A way to borrow the starting model."""
+        if config.activation_checkpointing:
+            checkpoint_activations(self.language_model)
+        self.scorer = self._place(scorer)
         self._heads: Heads | None = None
-
-    def keep_reference(self) -> Callable[[], AbstractContextManager[Scorer]]:
-        """A way to borrow the starting model later. Call it before the weights change."""
-        if self._adapter is not None:
-            return self._without_training
-        reference = Scorer.of(copy.deepcopy(self.language_model))
-        return lambda: nullcontext(reference)
 
     def add_heads(self, heads: Heads) -> None:
         """They go on from the starting model's, if it has heads of this kind."""
@@ -48,11 +64,9 @@ class TrainedModel:
     def hand_over(self, folder: Path) -> None:
         """What an inference server needs."""
         if self._adapter is None:
-            write_weights(self.language_model, folder)
-        else:
-            self._adapter.snapshot()(folder)
-        if self._heads is not None:
-            self._heads.snapshot()(folder)
+            self._team.write_weights(self.language_model, folder)
+        for write in self._snapshot_extras():
+            write(folder)
 
     def save(self, folder: Path) -> None:
         """A folder for `from_pretrained`, which can start another run."""
@@ -61,10 +75,10 @@ class TrainedModel:
 
     def snapshot(self) -> Callable[[Path], None]:
         """Copy the weights now. The result writes a checkpoint's `model/`."""
-        weights = self._adapter.snapshot() if self._adapter else snapshot_model(self.language_model)
-        writers = [weights, self._tokenizer.save]
-        if self._heads is not None:
-            writers.append(self._heads.snapshot())
+        writers = [] if self._adapter else [self._team.snapshot_model(self.language_model)]
+        writers += self._snapshot_extras()
+        if self._team.rank == 0:
+            writers.append(self._tokenizer.save)
 
         def write(folder: Path) -> None:
             for writer in writers:
@@ -80,8 +94,37 @@ class TrainedModel:
         if self._heads is not None:
             self._heads.load(folder)
 
+    def _snapshot_extras(self) -> list[Callable[[Path], None]]:
+        """Every rank holds these whole, and the first writes them."""
+        extras = (self._adapter, self._heads) if self._team.rank == 0 else ()
+        return [extra.snapshot() for extra in extras if extra is not None]
+
+    def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
+        if self._adapter is not None:
+            return self._without_training
+        twin = Scorer.of(copy.deepcopy(policy.model))
+        reference = self._place(replace(twin, block_nodes=policy.block_nodes))
+        return lambda: nullcontext(reference)
+
+    def _place(self, scorer: Scorer) -> Scorer:
+        self._team.place(scorer.model, self._device, self._dtype)
+        scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
+        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.size > 1)
+        if scorer.is_sharded:
+            # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
+            with torch.no_grad():
+                scorer.states(build_rows([(1, 2)]))
+        return scorer
+
     @contextmanager
     def _without_training(self) -> Iterator[Scorer]:
         assert self._adapter is not None
         with self._adapter.as_started():
             yield self.scorer
+
+
+def _compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use --trainer.dtype float32.")
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and has_bfloat16) else torch.float32

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlcore.records import Sample
 from rlcore.stateful import Stateful
 from trainer.packing import MicroBatch
+from trainer.team import Team
 
 
 @dataclass
@@ -30,12 +31,25 @@ class GradientReport:
     def add(self, batch: MicroBatch, shares: Tensor, by_token: Mapping[str, Tensor]) -> None:
         """Add to the parameters' `.grad` the gradient of a pass, given each token's share of the loss."""
         loss = shares.sum()
+        if batch.is_filler:
+            (loss * 0).backward()
+            return
         loss.backward()
         self.loss += loss.item()
         self.trained_tokens += len(shares)
         self.computed_tokens += batch.layout.input_ids.numel()
         for name, values in by_token.items():
             self._sums[name] += values.sum().item()
+
+    def pool(self, team: Team) -> None:
+        """From this rank's passes to those of all ranks."""
+        counts = team.gather((self.trained_tokens, self.computed_tokens, self.loss, dict(self._sums)))
+        trained, computed, losses, sums = zip(*counts, strict=True)
+        self.trained_tokens, self.computed_tokens, self.loss = sum(trained), sum(computed), sum(losses)
+        self._sums.clear()
+        for of_rank in sums:
+            for name, total in of_rank.items():
+                self._sums[name] += total
 
     @property
     def token_means(self) -> dict[str, float]:

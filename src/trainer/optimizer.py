@@ -1,6 +1,7 @@
 """The optimizer, its gradients, and its state in a checkpoint."""
 
 import json
+import math
 from collections.abc import Mapping
 
 import torch
@@ -8,9 +9,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from policy.shards import fill, is_sharded, own_rows
 from rlcore.errors import UserError
 from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from trainer.config import OptimizerConfig
+from trainer.team import ALONE, Team
 
 _WAY_OUT = "Pass --ckpt.skip-optimizer to resume with a fresh optimizer."
 
@@ -18,24 +21,41 @@ _WAY_OUT = "Pass --ckpt.skip-optimizer to resume with a fresh optimizer."
 class Optimizer:
     """Only the running averages are state. Every hyper-parameter comes from the config, also on a resume."""
 
-    def __init__(self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter]) -> None:
-        self._config = config
-        self._parameters = {name: value for name, value in parameters.items() if value.requires_grad}
-        self._inner = _build(config, list(self._parameters.values()))
-        # The gradients live as long as the run: mapping them anew costs more than the update itself.
-        self._gradients = [torch.zeros_like(parameter) for parameter in self._parameters.values()]
-        for parameter, gradient in zip(self._parameters.values(), self._gradients, strict=True):
-            parameter.grad = gradient
+    def __init__(
+        self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter], team: Team = ALONE
+    ) -> None:
+        """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel."""
+        self._config, self._team = config, team
+        self._state: dict[str, Tensor] = {}
+        self._whole_gradients: list[Tensor] = []
+        self._shard_gradients: list[Tensor] = []
+        states = {}
+        for name, parameter in parameters.items():
+            if not parameter.requires_grad:
+                continue
+            # The gradients live as long as the run: mapping them anew costs more than the update itself.
+            parameter.grad = torch.zeros_like(parameter)
             # Made now, not at the first update, so that there is always a layout to hold a checkpoint to.
-            self._inner.state[parameter] = _fresh_state(config, parameter)
+            state = _fresh_state(config, parameter)
+            self._state |= {f"{name}.{kind}": tensor for kind, tensor in state.items()}
+            rows = own_rows(parameter)
+            rows.grad = own_rows(parameter.grad)
+            states[rows] = {kind: own_rows(tensor) for kind, tensor in state.items()}
+            (self._shard_gradients if is_sharded(parameter) else self._whole_gradients).append(rows.grad)
+        self._gradients = self._whole_gradients + self._shard_gradients
+        self._inner = _build(config, list(states))
+        self._inner.state.update(states)
 
     def zero_gradients(self) -> None:
         torch._foreach_zero_(self._gradients)
 
-    def gradient_norm(self) -> float:
-        # In rows, because one float32 sum over a whole embedding loses digits, and runs on one thread.
-        norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in self._gradients]
-        return float(torch.linalg.vector_norm(torch.cat(norms).double()).float())
+    def finish_gradient(self) -> float:
+        """Sum what FSDP has not summed over the ranks, and return the whole gradient's norm."""
+        self._team.add_up(self._whole_gradients)
+        # Rank 0's figure for what all hold, so that hosts which round differently still decide alike.
+        whole = _norm(self._whole_gradients) if self._team.rank == 0 else 0.0
+        norms = self._team.gather(math.hypot(whole, _norm(self._shard_gradients)))
+        return float(torch.tensor(math.hypot(*norms), dtype=torch.float64).float())
 
     def update(self, lr: float, gradient_norm: float) -> None:
         if 0 < self._config.max_norm < gradient_norm:
@@ -44,24 +64,28 @@ class Optimizer:
         self._inner.step()
 
     def snapshot(self) -> Snapshot:
-        copies = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in self._state().items()}
+        copies = self._team.copy_share(self._state)
         write_header = json_snapshot(json.dumps({"type": self._config.type}))
 
         def write(slot: Slot) -> None:
-            write_header(slot)
-            file = slot.state / "optimizer.safetensors"
+            if self._team.rank == 0:
+                write_header(slot)
+            slot.state.mkdir(parents=True, exist_ok=True)
+            file = slot.state / self._team.file_name("optimizer")
+            # safetensors makes its files private, whatever the umask.
+            file.touch()
+            mode = file.stat().st_mode
             try:
                 save_file(copies, file)
             except SafetensorError as error:
                 raise OSError(f"Cannot write {file}: {error}") from error
-            # safetensors makes its files private, whatever the umask.
-            file.chmod((slot.state / "state.json").stat().st_mode)
+            file.chmod(mode)
 
         return write
 
     def restore(self, slot: Slot) -> None:
         """Take on all of the saved state or, with a `UserError`, none."""
-        state, saved = self._state(), self._read(slot)
+        state, saved = self._state, self._read(slot)
         for key in sorted(state.keys() | saved.keys()):
             theirs, ours = _describe(saved.get(key)), _describe(state.get(key))
             if theirs != ours:
@@ -70,14 +94,7 @@ class Optimizer:
                     f"and {ours} in this run. {_WAY_OUT}"
                 )
         for key, tensor in state.items():
-            tensor.copy_(saved[key])
-
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{kind}": tensor
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._inner.state[parameter].items()
-        }
+            fill(tensor, saved[key])
 
     def _read(self, slot: Slot) -> dict[str, Tensor]:
         try:
@@ -95,7 +112,13 @@ class Optimizer:
             ) from error
 
 
-def _build(config: OptimizerConfig, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+def _norm(gradients: list[Tensor]) -> float:
+    # In rows, because one float32 sum over a whole embedding loses digits, and runs on one thread.
+    norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    return float(torch.linalg.vector_norm(torch.cat(norms).double())) if norms else 0.0
+
+
+def _build(config: OptimizerConfig, parameters: list[Tensor]) -> torch.optim.Optimizer:
     if config.type == "adamw":
         betas = (config.betas1, config.betas2)
         return torch.optim.AdamW(parameters, config.lr, betas, weight_decay=config.weight_decay, fused=True)
@@ -113,7 +136,7 @@ def _fresh_state(config: OptimizerConfig, parameter: Tensor) -> dict[str, Tensor
     if config.type == "sgd":
         return {"momentum_buffer": torch.zeros_like(parameter)} if config.momentum else {}
     return {
-        "step": parameter.new_zeros(()),
+        "step": torch.zeros((), device=parameter.device),
         "exp_avg": torch.zeros_like(parameter),
         "exp_avg_sq": torch.zeros_like(parameter),
     }

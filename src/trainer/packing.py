@@ -1,5 +1,6 @@
 """Cutting a step's traces into forward passes."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -18,6 +19,8 @@ _PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
 class MicroBatch:
     pieces: Sequence[Piece]
     layout: Layout
+    is_filler: bool = False
+    """Keeps a rank in step with others that have more passes. Its results count for nothing."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,24 @@ class Packer:
     pass_overhead: float
     attention_parity: float
     """The size of tree at which its attention costs as much as the rest of the model."""
+    block_nodes: int | None = None
+    """If set, a node attends to one path and one block at most, however large its tree."""
 
     @classmethod
     def for_model(
-        cls, model: PreTrainedModel, *, max_tokens: int, max_pieces: int | None, largest_tree: int
+        cls,
+        model: PreTrainedModel,
+        *,
+        max_tokens: int,
+        max_pieces: int | None,
+        largest_tree: int,
+        block_nodes: int | None = None,
     ) -> "Packer":
         config = model.config.get_text_config()
         attention_width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
         overhead = _PASS_OVERHEAD[model.device.type]
-        return cls(max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity)
+        return cls(max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity, block_nodes)
 
     def pack(self, pieces: Sequence[Piece]) -> Iterator[MicroBatch]:
         """Every piece once, in passes that depend on nothing but the pieces."""
@@ -56,6 +67,32 @@ class Packer:
         for members in self._cut_rows(long):
             yield MicroBatch(members, build_rows([piece.inputs for piece in members]))
 
+    def split(self, pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
+        """A share for each rank, with the largest as few tokens as can be. Shared prefixes stay together."""
+        ordered = sorted(pieces, key=lambda piece: piece.inputs)
+        tree_size = min(self.largest_tree, self.max_tokens)
+        added = []
+        for before, tokens in pairwise([(), *(piece.inputs for piece in ordered)]):
+            may_share = before == tokens or max(len(before), len(tokens)) <= tree_size
+            added.append(len(tokens) - (shared_length(before, tokens) if may_share else 0))
+
+        def fill(limit: int) -> list[list[Piece]]:
+            shares: list[list[Piece]] = []
+            load = 0
+            for piece, more in zip(ordered, added, strict=True):
+                if shares and load + more <= limit:
+                    shares[-1].append(piece)
+                    load += more
+                else:
+                    shares.append([piece])
+                    load = len(piece.inputs)
+            return shares
+
+        lengths = [len(piece.inputs) for piece in ordered]
+        limits = range(sum(lengths) + 1)
+        shares = fill(bisect_left(limits, True, max(lengths, default=0), key=lambda n: len(fill(n)) <= ranks))
+        return shares + [[] for _ in range(ranks - len(shares))]
+
     def _cut_trees(self, pieces: list[Piece], tree_size: int) -> list[list[Piece]]:
         """A cut computes a shared prefix again, and no cut pays for attention over a larger square."""
         inputs = [(), *(piece.inputs for piece in pieces)]
@@ -64,7 +101,8 @@ class Packer:
 
         def cost(start: int, stop: int) -> float | None:
             nodes = len(pieces[start].inputs) + totals[stop] - totals[start + 1]
-            return nodes * (1 + nodes / self.attention_parity) if nodes <= tree_size else None
+            keys = min(nodes, self.block_nodes + len(pieces[stop - 1].inputs)) if self.block_nodes else nodes
+            return nodes * (1 + keys / self.attention_parity) if nodes <= tree_size else None
 
         return self._cheapest_cuts(pieces, cost)
 

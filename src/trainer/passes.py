@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from rlcore.records import Sample
 from trainer.errors import StepCancelled
 from trainer.packing import MicroBatch, Packer
 from trainer.pieces import Piece, Windows, pieces_of
+from trainer.team import Team
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -34,15 +38,30 @@ class Passes:
     """Lends the starting model, in a run that has a KL penalty."""
     packer: Packer
     windows: Windows | None
+    team: Team
 
     def pieces(self, samples: Sequence[Sample]) -> list[Piece]:
         return pieces_of(samples, self.windows)
 
     def over(self, pieces: Sequence[Piece], cancelled: threading.Event) -> Iterator[MicroBatch]:
-        for batch in self.packer.pack(pieces):
+        """This rank's passes over its share of `pieces`. Every rank gets as many."""
+        for batch in self.packer.pack(pieces) if self.team.size == 1 else self._own_passes(pieces):
             if cancelled.is_set():
                 raise StepCancelled
             yield batch
+
+    def pooled(self, own: list[T]) -> list[T]:
+        """What all the ranks found in their passes."""
+        return [item for items in self.team.gather(own) for item in items]
+
+    def _own_passes(self, pieces: Sequence[Piece]) -> list[MicroBatch]:
+        share = self.packer.split(pieces, self.team.size)[self.team.rank]
+        # Each round lasts as long as its largest pass, so the ranks' large ones go together.
+        own = sorted(self.packer.pack(share), key=lambda batch: -batch.layout.input_ids.numel())
+        if missing := max(self.team.gather(len(own))) - len(own):
+            [filler] = self.packer.pack([min(pieces, key=lambda piece: len(piece.inputs))])
+            own += [replace(filler, is_filler=True)] * missing
+        return own
 
     @torch.no_grad()
     def reference_logprobs(self, batch: MicroBatch) -> Tensor | None:
@@ -81,6 +100,11 @@ def score_batch(scorer: Scorer, batch: MicroBatch) -> Scores:
     """The scores of the trainable tokens, piece after piece."""
     reading = read_batch(scorer, batch)
     return scorer.head.score(reading.states, reading.targets)
+
+
+def results_by_piece(batch: MicroBatch, by_token: Tensor) -> list[tuple[Piece, Tensor]]:
+    """For `Passes.pooled`: a filler has none, because its piece is in another pass too."""
+    return [] if batch.is_filler else by_piece(batch, by_token.cpu())
 
 
 def by_piece(batch: MicroBatch, by_token: Tensor) -> list[tuple[Piece, Tensor]]:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from policy.source import ModelSource
-from policy.tree_support import largest_tree
 from rlcore.records import Sample
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
@@ -24,6 +23,7 @@ from trainer.packing import Packer
 from trainer.passes import Passes
 from trainer.pieces import Windows
 from trainer.schedule import check_schedule, learning_rate
+from trainer.team import ALONE, Team
 from trainer.updates import SKIP_REASONS, Update, apply_gradients, summarise
 
 logger = logging.getLogger(__name__)
@@ -42,24 +42,27 @@ class Trainer:
         micro_batch_size: int | None,
         algorithm: Algorithm = "grpo",
         weights: Path | None = None,
+        team: Team = ALONE,
     ) -> None:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)
         self._config, self._max_steps, self._seed = config, max_steps, seed
-        self._trained = TrainedModel(config, source, seed)
+        self._team = team
+        self._trained = TrainedModel(
+            config, source, seed, team, needs_reference=bool(config.kl_coef(algorithm))
+        )
         self.model = self._trained.language_model
-        # Probed on the starting model, so that a resumed run takes the same path as its twin.
         packer = Packer.for_model(
             self.model,
             max_tokens=config.micro_batch_tokens,
             max_pieces=micro_batch_size,
-            largest_tree=largest_tree(self._trained.scorer),
+            largest_tree=self._trained.largest_tree,
+            block_nodes=self._trained.scorer.block_nodes,
         )
         if not packer.largest_tree:
             logger.info("%s cannot take a prefix tree, so it trains on plain rows.", source.name)
-        reference = self._trained.keep_reference() if config.kl_coef(algorithm) else None
         windows = Windows(config.max_seq_len, config.burn_in_len) if config.max_seq_len else None
-        passes = Passes(self._trained.scorer, reference, packer, windows)
+        passes = Passes(self._trained.scorer, self._trained.reference, packer, windows, team)
         if weights is not None:
             self._trained.load(weights)
         with repeatable(self.model.device, derive_seed(seed, "heads")):
@@ -70,7 +73,7 @@ class Trainer:
         if isinstance(embedding, nn.Embedding) and self.model.device.type == "cpu":
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
-        self._optimizer = Optimizer(config.optim, self._trained.parameters())
+        self._optimizer = Optimizer(config.optim, self._trained.parameters(), team)
         self._skips = dict.fromkeys(SKIP_REASONS, 0)
         self._noted_long_trace = False
 
@@ -83,12 +86,12 @@ class Trainer:
         return learning_rate(self._config, step, self._max_steps)
 
     def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
-        """Train on `samples`. If `cancelled` before its first update, raises `StepCancelled`, unchanged."""
+        """Train on `samples`. `StepCancelled` and `StepFailed` leave the trainer as it was."""
         started, lr = time.perf_counter(), self.learning_rate(step)
         self._note_long_traces(samples)
         with repeatable(self.model.device, derive_seed(self._seed, "trainer", step)), torch.enable_grad():
             gradients = self._objective.gradients(samples, step, cancelled)
-            updates = apply_gradients(gradients, self._optimizer, lr, cancelled)
+            updates = apply_gradients(gradients, self._optimizer, self._team, lr, cancelled)
         self._count_skips(updates, step)
         in_optimizer = sum(update.seconds for update in updates)
         return {
@@ -116,7 +119,8 @@ class Trainer:
 
         def write(slot: Slot) -> None:
             write_model(slot.root / "model")
-            write_counters(slot)
+            if self._team.rank == 0:
+                write_counters(slot)
 
         return write
 

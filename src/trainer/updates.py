@@ -3,14 +3,16 @@
 import math
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from trainer.errors import StepCancelled
+from trainer.errors import StepCancelled, StepFailed
 from trainer.objective import Gradient, GradientReport
 from trainer.optimizer import Optimizer
+from trainer.team import Team
 
 SKIP_REASONS = ("no_tokens", "no_signal", "non_finite")
 
@@ -25,22 +27,30 @@ class Update:
 
 
 def apply_gradients(
-    gradients: Iterable[Gradient], optimizer: Optimizer, lr: float, cancelled: threading.Event
+    gradients: Iterable[Gradient], optimizer: Optimizer, team: Team, lr: float, cancelled: threading.Event
 ) -> list[Update]:
-    """Make all the updates or, with `StepCancelled`, none."""
-    updates = []
-    for gradient in gradients:
-        optimizer.zero_gradients()
-        report = gradient(cancelled)
-        norm = optimizer.gradient_norm() if report.trained_tokens else 0.0
-        if cancelled.is_set():
-            raise StepCancelled
-        # From here on there is no way back, short of keeping a copy of the weights and the optimizer.
-        cancelled = threading.Event()
-        started, reason = time.perf_counter(), _skip_reason(report, norm)
-        if reason is None:
-            optimizer.update(lr, norm)
-        updates.append(Update(report, norm, reason, time.perf_counter() - started))
+    """Make all the updates or, with `StepCancelled` or `StepFailed`, none."""
+    updates, is_untouched = [], True
+    try:
+        for gradient in gradients:
+            optimizer.zero_gradients()
+            report = gradient(cancelled)
+            report.pool(team)
+            norm = optimizer.finish_gradient() if report.trained_tokens else 0.0
+            if cancelled.is_set():
+                raise StepCancelled
+            # From here on there is no way back, short of keeping a copy of the weights and the optimizer.
+            cancelled, is_untouched = threading.Event(), False
+            started, reason = time.perf_counter(), _skip_reason(report, norm)
+            if reason is None:
+                optimizer.update(lr, norm)
+            updates.append(Update(report, norm, reason, time.perf_counter() - started))
+    except Exception as error:
+        if not is_untouched or isinstance(error, StepCancelled):
+            raise
+        # The failed pass's activations would otherwise stay in memory while the run saves.
+        traceback.clear_frames(error.__traceback__)
+        raise StepFailed(f"{type(error).__name__}: {error}") from error
     return updates
 
 

@@ -7,7 +7,7 @@ from trainer.config import TrainerConfig
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        ({"workers": 2}, "one process"),
+        ({"workers": 0}, "greater than or equal to 1"),
         ({"max_seq_len": 8, "burn_in_len": 8}, "must be larger"),
         ({"burn_in_len": 8}, "needs max_seq_len"),
         ({"ppo": {"kl_coef": 0, "kl_target": 1}}, "cannot be 0"),

@@ -44,3 +44,23 @@ def test_cuts_fall_between_long_prompts_so_that_each_is_computed_once():
     samples = [make_sample(make_trace([p] * 512, [c] * 16)) for c in range(8) for p in range(4)]
     sizes = [batch.layout.input_ids.numel() for batch in PACKER.pack(pieces_of(samples))]
     assert sizes == [512 + 8 * 15] * 4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ranks_get_every_piece_once_and_even_token_counts(seed):
+    generator = random.Random(seed)
+    prompts = [generator.choices(range(99), k=generator.randint(5, 20)) for _ in range(6)]
+    answers = [generator.choices(range(99), k=generator.randint(1, 60)) for _ in range(48)]
+    pieces = pieces_of([make_sample(make_trace(prompts[n % 6], each)) for n, each in enumerate(answers)])
+    ranks = generator.choice([2, 3, 8, 64])
+    shares = PACKER.split(pieces, ranks)
+    assert len(shares) == ranks
+    assert sorted(piece.rollout for share in shares for piece in share) == list(range(48))
+    loads = [sum(batch.layout.input_ids.numel() for batch in PACKER.pack(share)) for share in shares]
+    assert max(loads) <= sum(loads) / ranks + max(len(piece.inputs) for piece in pieces)
+
+
+def test_ranks_split_between_prompts_when_that_is_even():
+    samples = [make_sample(make_trace([p] * 512, [c] * 16)) for c in range(8) for p in range(4)]
+    shares = PACKER.split(pieces_of(samples), 2)
+    assert [{piece.inputs[0] for piece in share} for share in shares] == [{0, 1}, {2, 3}]

@@ -18,10 +18,11 @@ from tests.support.samples import (
     make_trace,
     make_trainer,
     plain_scores,
+    saved_files,
     train,
     weights_of,
 )
-from trainer.errors import StepCancelled
+from trainer.errors import StepCancelled, StepFailed
 
 
 def save(trainer, root):
@@ -219,3 +220,33 @@ def test_a_half_precision_model_trains_and_is_saved_in_full_precision(tmp_path):
     assert torch.equal(saved, weights_of(trainer.model))
     assert (saved != weights_of(load_model(folder, "cpu"))).float().mean() > 0.99
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+def test_a_pass_that_fails_before_the_first_update_leaves_the_trainer_whole(tiny_model, tmp_path, algorithm):
+    trainer = make_trainer(tiny_model, algorithm=algorithm, micro_batch_tokens=16, optim={"lr": 0.01})
+    train(trainer, make_batch())
+    before, passes = saved_files(trainer, tmp_path / "before"), iter(range(2))
+
+    def run_out(*_):
+        if next(passes, None) is None:
+            raise torch.OutOfMemoryError("no room")
+
+    trainer.model.model.layers[1].register_forward_pre_hook(run_out)
+    with pytest.raises(StepFailed, match="OutOfMemoryError: no room") as failure:
+        train(trainer, make_batch(1), 2)
+    assert isinstance(failure.value.__cause__, torch.OutOfMemoryError)
+    assert saved_files(trainer, tmp_path / "after") == before
+
+
+def test_a_failure_after_the_first_update_does_not_claim_that_the_trainer_is_whole(tiny_model):
+    trainer = make_trainer(tiny_model, algorithm="ppo", optim={"lr": 0.01}, loss={"entropy_coef": 0.1})
+    before = weights_of(trainer.model)
+
+    def run_out(*_):
+        if not torch.equal(weights_of(trainer.model), before):
+            raise torch.OutOfMemoryError("no room")
+
+    trainer.model.model.layers[1].register_forward_pre_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(trainer, make_batch())

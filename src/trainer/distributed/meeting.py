@@ -1,0 +1,88 @@
+"""How the ranks find each other."""
+
+import os
+import time
+import uuid
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from rlcore.errors import RunError
+from trainer.distributed.seat import Seat
+
+JOIN_SECONDS = 600.0
+COLLECTIVE_SECONDS = 1800.0
+"""The slowest rank may be loading a large model from a shared disk."""
+SILENCE_SECONDS = 120.0
+"""The link has a thread of its own, so only a frozen rank or a cut network is silent for this long."""
+
+
+def meet(seat: Seat, check: Callable[[], None] = lambda: None) -> dist.ProcessGroup:
+    """Make the default group, and return a second one for the link. `check` raises if waiting is useless."""
+    try:
+        store = _open_store(seat)
+        deadline = time.monotonic() + JOIN_SECONDS
+
+        def pause(missing: str) -> None:
+            check()
+            if time.monotonic() > deadline:
+                raise RunError(f"Trainer rank {missing} has not joined in {JOIN_SECONDS:g} s.")
+            time.sleep(0.02)
+
+        launch = _welcome(store, seat.size, pause) if seat.rank == 0 else _ask(store, seat.rank, pause)
+        store = dist.PrefixStore(launch, store)
+        # A rank that dies in the middle of the introductions should not hold the others for long.
+        silence = timedelta(seconds=SILENCE_SECONDS)
+        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=silence)
+        link: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=silence)
+        return link
+    except RuntimeError as error:
+        raise RunError(
+            f"The trainer's ranks cannot reach each other: {str(error).splitlines()[0]}\n"
+            "Between hosts, set GLOO_SOCKET_IFNAME to the network interface that joins them."
+        ) from error
+
+
+def part() -> None:
+    """Free this process to meet other ranks."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _open_store(seat: Seat) -> dist.Store:
+    if seat.file is not None:
+        return dist.FileStore(str(seat.file))
+    is_host = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=is_host,
+        timeout=timedelta(seconds=JOIN_SECONDS),
+        wait_for_workers=False,
+        multi_tenant=True,
+    )
+
+
+# torchrun's store outlives a restart, with the addresses of dead ranks in it, and its nodes do not agree on
+# the number of restarts. So each launch gets a fresh prefix, which a rank learns by asking with a fresh word.
+def _welcome(store: dist.Store, size: int, pause: Callable[[str], None]) -> str:
+    launch = f"rl/{uuid.uuid4().hex}"
+    answered: set[str] = set()
+    while missing := [rank for rank in range(1, size) if not store.check([f"{launch}/joined/{rank}"])]:
+        for key in (f"rl/asks/{rank}" for rank in missing):
+            if store.check([key]) and (word := store.get(key).decode()) not in answered:
+                store.set(f"rl/answers/{word}", launch)
+                answered.add(word)
+        pause(", ".join(map(str, missing)))
+    return launch
+
+
+def _ask(store: dist.Store, rank: int, pause: Callable[[str], None]) -> str:
+    word = uuid.uuid4().hex
+    store.set(f"rl/asks/{rank}", word)
+    while not store.check([f"rl/answers/{word}"]):
+        pause("0")
+    launch = store.get(f"rl/answers/{word}").decode()
+    store.set(f"{launch}/joined/{rank}", "")
+    return launch

@@ -1,0 +1,190 @@
+"""Two gloo ranks against one process. The second rank is a real process, which all these tests share."""
+
+import json
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from policy.shards import is_sharded, own_rows
+from policy.source import ModelSource
+from rl.config import RunConfig
+from rl.run.ranks import Ranks
+from rlcore.stateful import Slot
+from tests.support.models import build_model
+from tests.support.samples import (
+    make_batch,
+    make_sample,
+    make_trace,
+    make_trainer,
+    relative_error,
+    saved_files,
+    train,
+    weights_of,
+)
+from trainer.errors import StepCancelled
+
+WORKERS = 2
+# Adam turns the rounding in a gradient that is nearly zero into a full step, which SGD does not.
+SGD = {"type": "sgd", "lr": 0.05, "max_norm": 0.5}
+WINDOWS = {"max_seq_len": 6, "burn_in_len": 2}
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+
+
+@pytest.fixture(scope="module")
+def make_team(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("ranks")
+
+    def make(folder, *, algorithm="grpo", **trainer):
+        table = {"model": {"name": "tiny"}, "max_steps": 10, "algorithm": algorithm}
+        config = RunConfig.model_validate({**table, "trainer": {"device": "cpu", **trainer}})
+        return ranks.trainer(config, ModelSource("tiny", folder, "pin"), 1, scratch)
+
+    with Ranks() as ranks:
+        ranks.start(WORKERS)
+        yield make
+
+
+def batch(seed):
+    return [replace(each, rollout=replace(each.rollout, reward=each.advantage)) for each in make_batch(seed)]
+
+
+def saved_tensors(trainer, folder):
+    """A checkpoint's tensors by folder and name, whichever files hold them."""
+    files = [name for name in saved_files(trainer, folder) if name.suffix == ".safetensors"]
+    return {(name.parent, key): value for name in files for key, value in load_file(folder / name).items()}
+
+
+def restore(trainer, folder):
+    for name, part in trainer.parts().items():
+        part.restore(Slot(folder, name))
+    return trainer
+
+
+def assert_alike(team, alone, batches, folder, tolerance=1e-5):
+    for step, samples in enumerate(batches, start=1):
+        ours, theirs = train(team, samples, step), train(alone, samples, step)
+        del ours["tokens/computed"], theirs["tokens/computed"]
+        assert ours == pytest.approx(theirs, rel=10 * tolerance, abs=tolerance)
+    assert theirs["grad_norm"] > 0
+    ours, theirs = saved_tensors(team, folder / "team"), saved_tensors(alone, folder / "alone")
+    torch.testing.assert_close(ours, theirs, rtol=10 * tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"micro_batch_tokens": 16, "loss": {"norm_type": "sequence", "kl_coef": 0.1, "entropy_coef": 0.01}},
+        {"loss": {"type": "gspo", "epsilon_high": 9, "epsilon_low": 1}, **WINDOWS},
+        {"algorithm": "rloo", "activation_checkpointing": True},
+        {"algorithm": "sft"},
+        {"algorithm": "ppo", "ppo": {"epochs": 2, "minibatches": 2, "kl_target": 0.1}},
+        {"algorithm": "ilql", "ilql": {"target_interval": 1, "target_rate": 0.5}, **WINDOWS},
+        {"lora": {"rank": 2}, "loss": {"kl_coef": 0.1}, "activation_checkpointing": True},
+    ],
+    ids=["grpo", "kl", "gspo", "rloo", "sft", "ppo", "ilql", "lora"],
+)
+def test_two_workers_train_as_one_does(make_team, tiny_model, tmp_path, config):
+    team, alone = make_team(tiny_model, optim=SGD, **config), make_trainer(tiny_model, optim=SGD, **config)
+    # In the second step, one rank has nothing to train.
+    assert_alike(team, alone, [batch(0), batch(1)[:1], batch(2)], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        ("gpt2", {}),
+        ("mamba", {}),
+        ("llama", {"intermediate_size": 1, "tie_word_embeddings": False}),
+        (
+            "llama",
+            {"max_position_embeddings": 14, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+        ),
+        ("mixtral", {**SMALL, "num_key_value_heads": 2, "num_local_experts": 3}),
+    ],
+    ids=["gpt2", "recurrent", "empty shards", "dynamic rope", "experts"],
+)
+def test_other_models_train_alike_and_open_with_transformers(make_team, tmp_path, architecture, overrides):
+    model = build_model(tmp_path / "model", architecture, **overrides)
+    team, alone = make_team(model, optim=SGD), make_trainer(model, optim=SGD)
+    assert_alike(team, alone, [batch(0), batch(1)], tmp_path)
+    team.save_model(tmp_path / "final")
+    opened = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
+    assert opened.config.architectures == [type(alone.model).__name__]
+    assert relative_error(weights_of(opened), weights_of(alone.model)) < 1e-5
+    again = saved_tensors(restore(make_team(model, optim=SGD), tmp_path / "team"), tmp_path / "again")
+    torch.testing.assert_close(again, saved_tensors(alone, tmp_path / "alone"), rtol=1e-4, atol=1e-5)
+
+
+def test_a_rank_holds_only_its_rows_of_the_layers(make_team, tiny_model):
+    team = make_team(tiny_model)
+    train(team, batch(0))
+    weight = team.model.model.layers[0].mlp.up_proj.weight
+    assert (len(own_rows(weight)), len(own_rows(weight.grad))) == (-(-len(weight) // WORKERS),) * 2
+    assert not is_sharded(team.model.lm_head.weight)
+
+
+def test_a_checkpoint_goes_from_two_workers_to_one_and_back_without_changing_a_bit(
+    make_team, tiny_model, tmp_path
+):
+    optim = {"lr": 0.003}
+    team = make_team(tiny_model, optim=optim)
+    train(team, batch(0))
+    written = saved_tensors(team, tmp_path / "two")
+    expected = train(team, batch(1), 2), saved_files(team, tmp_path / "twin")
+
+    alone = restore(make_trainer(tiny_model, optim=optim), tmp_path / "two")
+    torch.testing.assert_close(saved_tensors(alone, tmp_path / "one"), written, rtol=0, atol=0)
+    team = restore(make_team(tiny_model, optim=optim), tmp_path / "one")
+    assert (train(team, batch(1), 2), saved_files(team, tmp_path / "resumed")) == expected
+
+    index = json.loads((tmp_path / "two/model/model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) == WORKERS
+    assert len(list(tmp_path.glob("two/state/optimizer/*.safetensors"))) == WORKERS
+
+
+def test_a_snapshot_keeps_its_step_while_training_goes_on(make_team, tiny_model, tmp_path):
+    team = make_team(tiny_model, optim=SGD)
+    train(team, batch(0))
+    expected = saved_files(team, tmp_path / "now")
+    snapshots = {name: part.snapshot() for name, part in team.parts().items()}
+    train(team, batch(1), 2)
+    for name, write in snapshots.items():
+        write(Slot(tmp_path / "later", name))
+    assert {name: (tmp_path / "later" / name).read_bytes() for name in expected} == expected
+
+
+class SetAfter(threading.Event):
+    def __init__(self, looks):
+        super().__init__()
+        self.looks = looks
+
+    def is_set(self):
+        self.looks -= 1
+        return self.looks < 0
+
+
+def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_team, tiny_model, tmp_path):
+    config = {"optim": SGD, "micro_batch_tokens": 16}
+    team = make_team(tiny_model, **config)
+    for looks in (0, 1):
+        with pytest.raises(StepCancelled):
+            team.step(batch(0), 1, SetAfter(looks))
+    assert train(team, [])["skips/no_tokens"] == 1
+    # Sorted last, so it is not rank 0's.
+    poison = make_sample(make_trace((255, 255), (1, 2)), advantage=float("inf"))
+    assert train(team, [*batch(0), poison])["skips/non_finite"] == 1
+    alone = make_trainer(tiny_model, **config)
+    train(alone, [])
+    train(alone, [poison])
+    assert_alike(team, alone, [batch(0)], tmp_path)
+
+
+def test_bfloat16_is_close_to_one_process(make_team, tiny_model, tmp_path):
+    config = {"optim": SGD, "dtype": "bfloat16", "activation_checkpointing": True}
+    team, alone = make_team(tiny_model, **config), make_trainer(tiny_model, **config)
+    assert_alike(team, alone, [batch(0)], tmp_path, tolerance=2e-3)
