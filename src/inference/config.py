@@ -33,6 +33,8 @@ class EngineConfig(InferenceConfig):
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
+        if self.engine == "vllm" and self.ilql_beta is not None:
+            raise ValueError("vLLM cannot steer by ILQL heads, so it takes no ilql_beta")
         if self.engine == "embedded" or self.device == "cpu":
             if self.gpus or self.tensor_parallel > 1:
                 raise ValueError('gpus and tensor_parallel are for engine = "vllm" on GPUs')

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -25,6 +24,7 @@ __all__ = ["Address", "InferenceClient", "ServerInfo", "Weights"]
 
 logger = logging.getLogger(__name__)
 
+_PAUSE_SECONDS = 0.25
 _PROBE_SECONDS = 60.0
 """A server that cannot say what it holds in this time counts as away."""
 
@@ -32,8 +32,8 @@ _PROBE_SECONDS = 60.0
 @dataclass(frozen=True)
 class ServerInfo:
     max_model_len: int | None
-    is_deterministic: bool
-    """Whether a request's answer is the same bits whatever else the servers are doing."""
+    inexact_reason: str | None
+    """Why the same request may get other bits another time, if it may."""
 
 
 class _Route:
@@ -77,8 +77,11 @@ class InferenceClient:
         self.replicas.sort(key=lambda replica: order.index(replica.address))
         cards = [replica.card for replica in self.replicas]
         limit = min((card.max_model_len for card in cards if card.max_model_len), default=None)
-        # Several may run on different hardware, and timing decides which of them gets a group.
-        return ServerInfo(limit, len(self._connections) == 1 and cards[0].is_deterministic)
+        if len(self._connections) > 1:
+            return ServerInfo(limit, "timing decides which server gets a group")
+        return ServerInfo(
+            limit, None if cards[0].is_deterministic else "the server's sampling is not repeatable"
+        )
 
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self.replicas))
@@ -91,9 +94,8 @@ class InferenceClient:
         for replica in self.replicas:
             replica.offer(weights)
 
-    async def load_weights(self, weights: Weights) -> None:
-        """Offer the weights, and wait until every server holds them."""
-        self.offer_weights(weights)
+    async def confirm_weights(self) -> None:
+        """Wait until every server holds the weights that were offered last."""
         await gather_or_cancel(self._wait_until_current(replica) for replica in self.replicas)
 
     def folders_in_use(self) -> set[Path]:
@@ -123,12 +125,12 @@ class InferenceClient:
     async def _complete(self, request: Json, route: _Route) -> Completion:
         """Retry a failed request a set number of times, and absent servers for a set time."""
         failures = losses = 0
-        deadline = math.inf
+        patience = self._config.connect_timeout
         failed: Replica | None = None
         while True:
-            if failed or not self._well():
-                deadline = min(deadline, time.monotonic() + self._config.connect_timeout)
+            deadline = time.monotonic() + patience
             replica, offered = await self._choose(route, failed, deadline), self._weights
+            patience, started = deadline - time.monotonic(), time.monotonic()
             try:
                 return await replica.complete(request)
             except WrongWeights:
@@ -141,16 +143,19 @@ class InferenceClient:
                     ) from None
                 continue
             except (Away, Unfit) as error:
-                if time.monotonic() >= deadline:
+                # A long answer that was cut off is not held against the next server.
+                patience -= (
+                    min(time.monotonic() - started, self._config.connect_timeout / 10) + _PAUSE_SECONDS
+                )
+                if patience <= 0:
                     raise RunError(self._absence(replica.address, error)) from None
             except (Unanswered, Aborted, Refused) as error:
                 self._raise_if_final(replica, error)
                 if (failures := failures + 1) > self._config.max_retries:
                     raise RequestFailed(f"{error}, in {failures} tries") from None
-                deadline = math.inf
             failed = replica
             if replica.trouble is None:
-                await asyncio.sleep(min(0.25 * 2**failures, 10.0))
+                await asyncio.sleep(min(_PAUSE_SECONDS * 2**failures, 10.0))
 
     async def _choose(self, route: _Route, failed: Replica | None, deadline: float) -> Replica:
         """The group's server. If it has none, or that one has failed, the least busy of the others."""
@@ -191,7 +196,7 @@ class InferenceClient:
         if time.monotonic() >= deadline or all(isinstance(each.trouble, Unfit) for each in troubled):
             raise RunError("\n".join(self._absence(each.address, each.trouble) for each in troubled))
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(deadline - time.monotonic(), self._config.connect_timeout)):
+            async with asyncio.timeout(deadline - time.monotonic()):
                 await self._changed.wait()
 
     def _announce(self, replica: Replica) -> None:

@@ -50,7 +50,9 @@ class OrchestratorConfig(Config):
     rollouts_per_example: int = Field(8, ge=1, description="Rollouts in a group: one draw of one problem.")
     micro_batch_size: int | None = Field(None, ge=1, description="The most rollouts in one training pass.")
     seq_len: int = Field(2048, ge=2, description="The most tokens in a rollout, its prompt included.")
-    schedule: Literal["exact"] = Field("exact", description="How sampling and training take turns.")
+    schedule: Literal["exact", "streaming"] = Field(
+        "exact", description="exact resumes bit for bit; streaming never waits for a slow rollout."
+    )
     advantage_type: AdvantageType | None = Field(
         None, description="How a group's rewards become advantages. By the algorithm if unset."
     )

@@ -4,9 +4,10 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,6 +38,8 @@ class Learner:
         self._worker.submit(lambda: torch.set_num_threads(threads))
         self._cancelled = threading.Event()
         self._published: int | None = None
+        self._folders: set[Path] = set()
+        self.after_publishing: Callable[[], Awaitable[None]] | None = None
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
 
@@ -62,17 +65,40 @@ class Learner:
             raise TrainerBroken(f"Training failed: {type(error).__name__}: {error}") from error
 
     async def publish(self, version: int) -> None:
-        """Have the server hold the trainer's present weights, which are those of `version`."""
+        """Have the trainer's present weights, those of `version`, answer all later requests.
+
+        The servers load them in the background, so training does not wait for that.
+        """
         assert self._client is not None
         if version == self._published:
             return
-        folder = self._scratch / f"weights_{version}"
-        await self._write(self._trainer.write_weights, folder)
-        await self._client.load_weights(Weights(folder, f"{self._launch}:{version}"))
-        # The newest folder stays, for a server that restarts.
-        if self._published is not None:
-            shutil.rmtree(self._scratch / f"weights_{self._published}", ignore_errors=True)
+        # A server must never find a part of a folder, nor other weights under a name that it has seen.
+        label = f"{self._launch}-{version}"
+        staging, folder = self._scratch / "weights.partial", self._scratch / f"weights_{label}"
+        await self._write(self._trainer.write_weights, staging)
+        self._folders.add(staging.rename(folder))
+        self._client.offer_weights(Weights(folder, label))
         self._published = version
+        for unused in self._folders - self._client.folders_in_use():
+            shutil.rmtree(unused, ignore_errors=True)
+            self._folders.remove(unused)
+        if self.after_publishing is not None:
+            await self.after_publishing()
+
+    async def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
+        """The present weights' logprob of each sampled token, by the model's own forward pass."""
+
+        @torch.no_grad()
+        def score() -> list[float]:
+            model = self._trainer.model
+            ids = torch.tensor([[*prompt, *sampled]], device=model.device)
+            logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
+            logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])
+            return [float(value) for value in logprobs.flatten()]
+
+        job = self._worker.submit(score)
+        await self._wait(job)
+        return job.result()
 
     async def save_model(self, folder: Path, annotate: Callable[[Path], None]) -> None:
         """Write a Hugging Face folder that appears whole or not at all. `annotate` adds files to it."""
@@ -98,7 +124,7 @@ class Learner:
         except Exception as error:
             raise RunError(f"Cannot write the weights to {folder}: {error}") from error
 
-    async def _wait(self, job: Future[None] | Future[dict[str, float]]) -> None:
+    async def _wait(self, job: Future[Any]) -> None:
         late = f"The trainer has not answered in {self._timeout:g} s (--orchestrator.step-timeout)."
         try:
             await wait_until_done(job, timeout=self._timeout, late=late)

@@ -5,7 +5,7 @@ from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from inference.config import InferenceConfig
+from inference.config import EngineConfig
 from orchestrator.checkpoint.config import CheckpointConfig
 from orchestrator.config import OrchestratorConfig
 from rl.view.config import LogConfig
@@ -29,7 +29,9 @@ class RunConfig(Config):
     )
     trainer: TrainerConfig = Field(default_factory=TrainerConfig, description="train.toml")
     orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig, description="orch.toml")
-    inference: InferenceConfig = Field(default_factory=InferenceConfig, description="The embedded server.")
+    inference: EngineConfig = Field(
+        default_factory=EngineConfig, description="The server that the run starts."
+    )
 
     @property
     def is_offline(self) -> bool:
@@ -39,6 +41,10 @@ class RunConfig(Config):
     @property
     def needs_server(self) -> bool:
         return not self.is_offline or self.orchestrator.eval is not None
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.orchestrator.schedule == "streaming"
 
     @property
     def batches_ahead(self) -> int:
@@ -57,10 +63,12 @@ class RunConfig(Config):
                 f"orchestrator: batch_size ({orchestrator.batch_size}) must be a multiple of "
                 f"rollouts_per_example ({orchestrator.rollouts_per_example})"
             )
+        if self.is_streaming and 0 in (self.async_level, orchestrator.buffer.max_age):
+            raise ValueError("streaming samples while it trains, so async_level and max_age cannot be 0")
         if self.ckpt and self.ckpt.keep_best and orchestrator.eval is None:
             raise ValueError("ckpt.keep_best ranks by held-out reward, so it needs an [eval] table")
-        if orchestrator.client.base_url and self.inference != InferenceConfig():
-            raise ValueError("[inference] sets up the embedded server, which client.base_url replaces")
+        if orchestrator.client.base_url and self.inference != EngineConfig():
+            raise ValueError("[inference] sets up a server of the run's own, which client.base_url replaces")
         if (limit := self.inference.max_model_len) and limit < orchestrator.seq_len:
             raise ValueError(f"seq_len ({orchestrator.seq_len}) is over inference.max_model_len ({limit})")
         return self

@@ -1,8 +1,8 @@
-"""Before a run starts: do the servers sample from the distribution that the trainer trains?"""
+"""Do the servers sample from the distribution that the trainer trains?"""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 from orchestrator.completer import RequestFailed
@@ -20,6 +20,7 @@ PROMPT = "Tell a story."
 _SAMPLES = 4
 _TOKENS = 16
 _ROUNDING = 1e-4
+_SPACING = 4
 
 _TEMPERATURE_ADVICE = {
     "vllm": "Start vLLM with --logprobs-mode processed_logprobs.",
@@ -30,18 +31,30 @@ Rescore = Callable[[Sequence[int], Sequence[int], float], Awaitable[Sequence[flo
 """The trainer's logprobs for (prompt ids, sampled ids, temperature)."""
 
 
-@dataclass(frozen=True)
-class StartCheck:
-    """Run it while servers and trainer hold the same weights."""
-
+@dataclass
+class ServerCheck:
+    replicas: Sequence[Replica]
     prompt_ids: Sequence[int]
     temperature: float
     rescore: Rescore
     max_gap: float
+    _updates: int = field(default=0, init=False)
+    _next_check: int = field(default=_SPACING, init=False)
 
-    async def run(self, replicas: Sequence[Replica]) -> None:
+    async def run(self) -> None:
+        """Call it while the trainer holds the weights that it last published. Raises `UserError`."""
         # Our own server has checked every weight's name and shape, and itself against the model's code.
-        await gather_or_cancel(self._check(replica) for replica in replicas if replica.card.kind != "rl")
+        await gather_or_cancel(self._check(each) for each in self.replicas if each.card.kind != "rl")
+
+    async def after_update(self) -> None:
+        """Check again, ever more rarely: a server that misses some weights agrees until they have moved."""
+        self._updates += 1
+        if self._updates == self._next_check:
+            self._next_check *= _SPACING
+            try:
+                await self.run()
+            except UserError as error:
+                logger.warning("%s", error)
 
     async def _check(self, replica: Replica) -> None:
         url = replica.address.base_url
@@ -55,8 +68,8 @@ class StartCheck:
         if not gap <= self.max_gap:
             raise UserError(
                 f"The server at {url} disagrees with the trainer: with the same weights, their logprobs "
-                f"differ by {gap:.3g} on average. It serves {replica.card.model}; start it anew with the "
-                "run's model, unquantised. To accept the difference, raise "
+                f"differ by {gap:.3g} on average. It must serve the run's model, unquantised; and a CPU "
+                "build of vLLM never reloads a tied output layer. To accept the difference, raise "
                 f"--orchestrator.client.max-logprob-gap from {self.max_gap:g}."
             )
         logger.info("The server at %s agrees with the trainer: logprobs differ by %.2g on average.", url, gap)

@@ -19,7 +19,7 @@ def share_cores(config: RunConfig) -> Threads:
     """Never more threads at work than cores: torch's busy-wait, and slow each other down up to tenfold."""
     cores = usable_cores()
     trainer, server = config.trainer.threads, config.inference.threads
-    if config.orchestrator.client.base_url or not config.needs_server:
+    if config.orchestrator.client.base_url or config.inference.gpus or not config.needs_server:
         return Threads(trainer or cores, None)
     if config.batches_ahead == 0:
         return Threads(trainer or cores, server or cores)

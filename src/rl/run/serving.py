@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from inference.config import EngineConfig
 from orchestrator.client_config import ClientConfig
 from policy.source import ModelSource
 from rl.config import RunConfig
@@ -58,7 +57,7 @@ class Serving:
 
 
 def check_serving(config: RunConfig) -> None:
-    client, inference = config.orchestrator.client, _engine(config)
+    client, inference = config.orchestrator.client, config.inference
     if client.base_url:
         client.read_key()
     elif client.server_type != "auto":
@@ -76,7 +75,7 @@ def check_serving(config: RunConfig) -> None:
 
 @contextmanager
 def start_serving(config: RunConfig, source: ModelSource, threads: int | None) -> Iterator[Serving]:
-    client, inference = config.orchestrator.client, _engine(config).model_copy(update={"threads": threads})
+    client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
     if client.base_url:
@@ -97,10 +96,6 @@ def start_serving(config: RunConfig, source: ModelSource, threads: int | None) -
         yield Serving(client, source, tuple(processes))
 
 
-def _engine(config: RunConfig) -> EngineConfig:
-    return EngineConfig.model_validate(config.inference.model_dump())
-
-
 def _longest_sequence(config: RunConfig, source: ModelSource) -> int:
     from policy.tokenizer import ChatTokenizer
 
@@ -110,5 +105,4 @@ def _longest_sequence(config: RunConfig, source: ModelSource) -> int:
 
 def _adapters(config: RunConfig) -> Adapters | None:
     lora = config.trainer.lora
-    overlap = config.orchestrator.schedule != "exact"
-    return Adapters(lora.rank, config.async_level + 3 if overlap else 1) if lora else None
+    return Adapters(lora.rank, config.async_level + 3 if config.is_streaming else 1) if lora else None

@@ -13,9 +13,10 @@ import torch
 from buffers.base import Buffer
 from buffers.factory import build_buffer
 from orchestrator.batch_queue import BatchQueue
+from orchestrator.batch_stream import BatchStream
 from orchestrator.callbacks import Callbacks, RunControl
 from orchestrator.checkpoint.manager import CheckpointManager
-from orchestrator.client import ServerInfo
+from orchestrator.client import InferenceClient, ServerInfo
 from orchestrator.environments.loading import load_task
 from orchestrator.environments.task import Task
 from orchestrator.evaluation import Evaluator
@@ -27,6 +28,8 @@ from orchestrator.offline.source import OfflineSource
 from orchestrator.progress import Progress
 from orchestrator.rollouts import RolloutSampler
 from orchestrator.saver import Saver
+from orchestrator.servers.check import PROMPT, ServerCheck
+from orchestrator.servers.sampler import RoutedSampler
 from orchestrator.source import BatchSource
 from policy.loading import load_tokenizer
 from policy.source import ModelSource
@@ -105,13 +108,13 @@ class Session:
             cleanup.push_async_callback(client.close)
             served = await self.serving.connect(client)
             check_server_kinds(config, [replica.card.kind for replica in client.replicas])
-            sampler = RolloutSampler(
+            sampler = RoutedSampler(
                 task, client, tokenizer, seq_len=self._seq_len(served), timeout=settings.environment_timeout
             )
         if settings.eval is not None and sampler is not None:
             max_tokens = settings.sampling.max_tokens
             evaluator = Evaluator(settings.eval, task, sampler, seed=config.seed, max_tokens=max_tokens)
-        source, source_parts = self._batch_source(data, sampler)
+        source, source_parts = self._batch_source(data, sampler, cleanup)
         progress = Progress()
         launch = LaunchPart(config, record, progress)
         parts: dict[str, Stateful] = {
@@ -130,10 +133,14 @@ class Session:
             trainer, client, self.folder.scratch, threads=self.threads.trainer, timeout=settings.step_timeout
         )
         cleanup.callback(learner.close)
+        if client is not None:
+            await learner.publish(progress.step)
+            await self._check_servers(client, learner, tokenizer)
         control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
         return Orchestrator(
             max_steps=config.max_steps,
-            async_level=config.batches_ahead,
+            # A stream runs ahead by itself, and makes each batch as its step begins.
+            async_level=0 if config.is_streaming else config.batches_ahead,
             eval_interval=settings.eval.interval if settings.eval else None,
             origin=origin,
             progress=progress,
@@ -164,13 +171,14 @@ class Session:
         return source
 
     def _batch_source(
-        self, data: Buffer | OfflineSource, sampler: RolloutSampler | None
+        self, data: Buffer | OfflineSource, sampler: RolloutSampler | None, cleanup: AsyncExitStack
     ) -> tuple[BatchSource, dict[str, Stateful]]:
         if isinstance(data, OfflineSource):
             return data, data.parts()
         assert sampler is not None
         config = self.plan.config
-        queue = BatchQueue(
+        kind = partial(BatchStream, last_step=config.max_steps) if config.is_streaming else BatchQueue
+        queue = kind(
             config.orchestrator,
             data,
             sampler,
@@ -178,7 +186,24 @@ class Session:
             async_level=config.async_level,
             algorithm=config.algorithm,
         )
+        if isinstance(queue, BatchStream):
+            cleanup.push_async_callback(queue.close)
         return queue, {"buffer": data, "queue": queue}
+
+    async def _check_servers(
+        self, client: InferenceClient, learner: Learner, tokenizer: ChatTokenizer
+    ) -> None:
+        settings = self.plan.config.orchestrator
+        if self.plan.config.algorithm == "ilql" and any(each.card.kind != "rl" for each in client.replicas):
+            raise UserError("Only rl's own server steers by ILQL heads, so [eval] cannot use vLLM or SGLang.")
+        try:
+            await client.confirm_weights()
+        except RunError as error:
+            raise (UserError(str(error)) if settings.client.base_url else error) from None
+        temperature, max_gap = settings.sampling.temperature, settings.client.max_logprob_gap
+        check = ServerCheck(client.replicas, tokenizer.encode(PROMPT), temperature, learner.rescore, max_gap)
+        await check.run()
+        learner.after_publishing = check.after_update
 
     def _record(self) -> LaunchRecord:
         saved = self.plan.resume.record if self.plan.resume else None
@@ -220,9 +245,11 @@ class Session:
         config = self.plan.config
         logger.info("Training %s to step %d, in %s.", config.model.name, config.max_steps, config.output_dir)
         logger.info("%s", data)
-        reason = trainer.inexact_reason or (
-            None if served is None or served.is_deterministic else "the server's sampling is not repeatable"
-        )
+        reason = trainer.inexact_reason
+        if config.is_streaming:
+            reason = "streaming batches take whichever groups finish first"
+        elif served is not None and served.inexact_reason:
+            reason = served.inexact_reason
         if reason:
             logger.warning("A resume will lose no draw, but will not be bit for bit: %s.", reason)
 
