@@ -5,6 +5,7 @@ import json
 import math
 import random
 import sys
+from contextlib import suppress
 
 SPREAD = 0.8
 """Of the latency's logarithm: one answer in a hundred takes over six times the median."""
@@ -17,7 +18,8 @@ def latency(seed: int, median: float) -> float:
 class SlowServer:
     def __init__(self) -> None:
         self.label, self.median, self.tokens = "default", 0.0, 1
-        self.flying = self.most = 0
+        self.flying = self.most = self.crowd = 0
+        self.crowded = asyncio.Event()
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -35,6 +37,8 @@ class SlowServer:
         if route == "/v1/completions":
             self.flying += 1
             self.most = max(self.most, self.flying)
+            if body["max_tokens"] == self.tokens:  # A rollout, and not the run's check of its servers.
+                await self.wait_for_the_crowd()
             await asyncio.sleep(latency(body["seed"], self.median))
             self.flying -= 1
             logprobs = {"token_logprobs": [-5.5] * self.tokens}
@@ -44,10 +48,18 @@ class SlowServer:
             return {"data": [{"id": "slow", "owned_by": "vllm"}]}
         if route == "/setup":
             most, self.most = self.most, 0
-            self.median, self.tokens = body["median"], body["tokens"]
+            self.median, self.tokens, self.crowd = body["median"], body["tokens"], body["crowd"]
+            self.crowded.clear()
             return {"most_in_flight": most}
         self.label = body.get("new_version", self.label)
         return {"success": True, "weight_version": self.label}
+
+    async def wait_for_the_crowd(self) -> None:
+        """Answer nothing until `crowd` requests have been here at once, or plainly never will be."""
+        if self.flying < self.crowd:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.crowded.wait(), 30)
+        self.crowded.set()
 
 
 async def serve_until_stdin_closes() -> None:

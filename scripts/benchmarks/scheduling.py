@@ -24,7 +24,7 @@ from tests.support.runs import Runner, write_config
 from trainer.trainer import Trainer
 
 GROUPS, ROLLOUTS, STEPS, MEDIAN_SECONDS = 4, 8, 20, 0.12
-IN_FLIGHT, LOAD_STEPS, LOAD_TOKENS = 2000, 16, 64
+IN_FLIGHT, LOAD_STEPS, LOAD_TOKENS = 2000, 6, 64
 WARM_UP = 2
 STREAMING = ("--orchestrator.schedule", "streaming")
 
@@ -43,10 +43,12 @@ class Bench:
     runner: Runner
     port: int
 
-    def set_server(self, median: float, tokens: int) -> int:
+    def set_server(self, median: float, tokens: int, crowd: int = 0) -> int:
         """Returns the most requests that the server has had at once since the last call."""
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)) as connection:
-            connection.request("POST", "/setup", json.dumps({"median": median, "tokens": tokens}))
+            connection.request(
+                "POST", "/setup", json.dumps({"median": median, "tokens": tokens, "crowd": crowd})
+            )
             return json.load(connection.getresponse())["most_in_flight"]
 
     def run(self, name: str, training_seconds: float, *flags: object) -> tuple[list[Step], float]:
@@ -102,15 +104,15 @@ def compare_schedules(bench: Bench) -> bool:
 
 def hold_load(bench: Bench) -> bool:
     batch = IN_FLIGHT // 2
-    bench.set_server(median=2.0, tokens=LOAD_TOKENS)
-    flags = ["--max-steps", LOAD_STEPS, "--orchestrator.batch-size", batch, "--async-level", 3]
+    bench.set_server(median=2.0, tokens=LOAD_TOKENS, crowd=IN_FLIGHT)
+    flags = ["--max-steps", LOAD_STEPS, "--orchestrator.batch-size", batch, "--async-level", 2]
     flags += ["--buffer.max-age", 100, "--orchestrator.client.max-concurrent", IN_FLIGHT]
     steps, _ = bench.run("load", 0.0, *STREAMING, *flags, "--orchestrator.sampling.max-tokens", LOAD_TOKENS)
     most = bench.set_server(0.0, 1)
     first, last = steps[LOAD_STEPS // 3], steps[-1]
     rollouts = batch * (LOAD_STEPS - 1 - LOAD_STEPS // 3)
-    # A few of the requests in flight are always on their way there or back.
-    met = most >= 0.9 * IN_FLIGHT and last.memory < 1.05 * first.memory
+    # A rollout that stayed in memory would take over 4 kB.
+    met = most >= IN_FLIGHT and last.memory - first.memory < 2000 * rollouts
     print(f"With {IN_FLIGHT:,} rollouts of {LOAD_TOKENS} tokens in flight: {'met' if met else 'MISSED'}")
     print(f"  the server had up to {most:,} requests at once")
     print(f"  memory: {first.memory / 1e6:.0f} MB, and {last.memory / 1e6:.0f} MB after {rollouts:,} more")

@@ -101,7 +101,7 @@ async def _evaluate(
 async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
     orchestrator = config.orchestrator
     source = resolve_model(config.model)
-    with start_serving(config, source, config.inference.threads) as serving:
+    with start_serving(config, source, config.inference.threads, trains=False) as serving:
         tokenizer = ChatTokenizer.load(source.path)
         client = serving.client()
         try:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inference.config import EngineConfig
-from policy.source import ModelSource, is_adapter
+from policy.source import ModelSource, is_adapter, read_json_object
 from rl.server_process import HOST, Program
 from rlcore.errors import UserError
 
@@ -45,6 +45,17 @@ def vllm_programs(source: ModelSource, config: EngineConfig, adapters: Adapters 
         _program([*command, "--port", str(port)], environment | place, port)
         for place, port in zip(places, _free_ports(len(places)), strict=True)
     ]
+
+
+def refuse_stale_output_layer(source: ModelSource, config: EngineConfig) -> None:
+    """The CPU build packs a copy of a tied output layer as it starts, and no reload reaches that copy."""
+    if config.device != "cpu" or is_adapter(source.path):
+        return
+    if read_json_object(source.path / "config.json").get("tie_word_embeddings"):
+        raise UserError(
+            f"On a CPU, vLLM never reloads the tied output layer of {source.name}. "
+            "Use --inference.engine embedded, or train an adapter with --trainer.lora."
+        )
 
 
 def find_vllm() -> str:

@@ -91,6 +91,11 @@ def test_vllm_and_its_workers_end_when_the_launcher_is_gone(starts):
     assert wait_for(lambda: all_gone(starts()), 30)
 
 
+def test_a_cpu_build_is_refused_for_weights_that_it_would_not_reload(runner_for, starts):
+    refused = runner_for(None)("run", *ENGINE, "--inference.device", "cpu")
+    assert (refused.status, "tied output layer" in refused.output, starts()) == (2, True, [])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

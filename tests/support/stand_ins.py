@@ -215,12 +215,16 @@ class Sglang(StandIn):
 @contextlib.contextmanager
 def serving(stand_in, port=0):
     server = HttpServer(stand_in, handle_signals=False)
-    with socket.create_server(("127.0.0.1", port)) as sock:
-        stand_in.base_url = f"http://127.0.0.1:{sock.getsockname()[1]}/v1"
-        thread = threading.Thread(target=server.serve_on, args=(sock,), daemon=True)
-        thread.start()
-        try:
-            yield stand_in
-        finally:
-            server.should_exit = server.force_exit = True
-            thread.join(60)
+    sock = socket.create_server(("127.0.0.1", port))
+    stand_in.base_url = f"http://127.0.0.1:{sock.getsockname()[1]}/v1"
+
+    def serve():
+        with sock:
+            server.serve_on(sock)
+
+    threading.Thread(target=serve, daemon=True).start()
+    try:
+        yield stand_in
+    finally:
+        # Not waited for: uvicorn takes a fifth of a second to notice.
+        server.should_exit = server.force_exit = True

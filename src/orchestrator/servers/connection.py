@@ -3,8 +3,10 @@
 import asyncio
 import ipaddress
 import resource
+import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -57,8 +59,11 @@ def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: fl
         api_key=key or "none",  # Left unset, the client would send OPENAI_API_KEY to any address.
         max_retries=max_retries,
         timeout=timeout,
-        # A proxy from the environment cannot reach this machine's loopback.
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=not _is_loopback(base_url)),
+        http_client=openai.DefaultAsyncHttpxClient(
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=not _is_loopback(base_url),
+            verify=base_url.startswith("https:") or _spare_tls_context(),
+        ),
     )
 
 
@@ -140,6 +145,12 @@ class Connection:
 
     def _open_lane(self) -> _Lane:
         return _Lane(open_client(self._base_url, self._key, max_retries=0, timeout=self._timeout))
+
+
+@cache
+def _spare_tls_context() -> ssl.SSLContext:
+    """For plain HTTP, where each client would otherwise read all certificates for itself, and use none."""
+    return ssl.create_default_context()
 
 
 def _is_loopback(url: str) -> bool:

@@ -10,7 +10,7 @@ from orchestrator.client_config import ClientConfig
 from policy.source import ModelSource
 from rl.config import RunConfig
 from rl.server_process import ServerProcess, embedded_program
-from rl.vllm_program import Adapters, find_vllm, visible_gpus, vllm_programs
+from rl.vllm_program import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
 from rlcore.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -74,13 +74,17 @@ def check_serving(config: RunConfig) -> None:
 
 
 @contextmanager
-def start_serving(config: RunConfig, source: ModelSource, threads: int | None) -> Iterator[Serving]:
+def start_serving(
+    config: RunConfig, source: ModelSource, threads: int | None, *, trains: bool = True
+) -> Iterator[Serving]:
     client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
     if client.base_url:
         programs = []
     elif inference.engine == "vllm":
+        if trains and config.trainer.lora is None:
+            refuse_stale_output_layer(source, inference)
         # It would reserve memory for the model's whole context, and it is silent for minutes as it starts.
         length = inference.max_model_len or _longest_sequence(config, source)
         inference = inference.model_copy(update={"max_model_len": length})

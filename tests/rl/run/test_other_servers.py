@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import build_model
+from tests.support.runs import LETTERS, rl
 from tests.support.stand_ins import Sglang, Vllm, recorded, serving
 
 LORA = ["--trainer.lora.rank", 8]
@@ -19,8 +20,12 @@ def train_and_resume(run, *flags, tolerance=1e-8):
     assert "will not be bit for bit" in first.output
     resumed = run("run", "--max-steps", 4, "--ckpt.resume-step", "latest", *flags).succeeded()
     assert "agrees with the trainer" in resumed.output
-    assert [row["step"] for row in resumed.metrics if row["grad_norm"] > 0] == [1, 2, 3, 4]
-    assert max(row["mismatch_kl"] for row in resumed.metrics) < tolerance
+    assert [row["step"] for row in resumed.metrics] == [1, 2, 3, 4]
+    assert first.metrics[0]["grad_norm"] > 0, "Weights that never moved prove nothing."
+    # A step in which no group's rewards differ scores no token.
+    mismatches = {row["step"]: row["mismatch_kl"] for row in resumed.metrics if "mismatch_kl" in row}
+    print("mismatch_kl by step:", mismatches)
+    assert max(mismatches) > 2 and max(mismatches.values()) < tolerance
     return resumed
 
 
@@ -66,6 +71,31 @@ def test_a_runs_groups_stay_whole_across_servers(runner_for, tiny_model):
     prompts = [{tuple(body["prompt"]) for _, body in server.sampled[4:]} for server in (one, other)]
     assert (len(prompts[0]), len(prompts[1]), prompts[0] & prompts[1]) == (2, 2, set())
     assert "which server gets a group" in result.output
+
+
+def test_rl_eval_spreads_whole_groups_over_several_endpoints(tiny_model):
+    asked = {}
+
+    def chatting(name):
+        async def hook(route, body):
+            if route == "/v1/chat/completions":
+                asked.setdefault(body["messages"][-1]["content"], set()).add(name)
+                return 200, {"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}
+
+        return serving(Vllm(tiny_model, hook=hook))
+
+    with chatting("one") as one, chatting("other") as other:
+        flags = [
+            "--orchestrator.environment.id",
+            LETTERS,
+            "--split",
+            "train",
+            "--eval.rollouts-per-example",
+            3,
+        ]
+        flags += ["--orchestrator.environment.args", '{"constant": 1}']
+        rl("eval", "--base-url", f"{one.base_url},{other.base_url}", *flags).succeeded()
+    assert {tuple(names) for names in asked.values()} == {("one",), ("other",)}
 
 
 def answering(route, answer):
@@ -133,7 +163,6 @@ def test_a_real_vllm_samples_from_the_trained_weights(runner_for, monkeypatch):
     monkeypatch.setenv("RL_SERVER_TOKEN", os.environ.get("VLLM_API_KEY", ""))
     run = runner_for(os.environ["TEST_VLLM_URL"])
     model = ["--model-name", os.environ["TEST_VLLM_MODEL"]]
-    resumed = train_and_resume(run, *model, tolerance=0.01)
-    print("mismatch_kl:", [row["mismatch_kl"] for row in resumed.metrics])
+    train_and_resume(run, *model, tolerance=0.01)
     streamed = run("streamed", *model, "--max-steps", 6, "--orchestrator.schedule", "streaming").succeeded()
     assert [row["rollouts/trained"] for row in streamed.metrics] == [8] * 6

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from datasets import load_from_disk
@@ -59,6 +60,25 @@ def test_steps_pass_a_slow_group_which_is_dropped_if_it_comes_too_late(runner_fo
         int(label[-1]) >= 3 for label, body in server.sampled if body["seed"] == derive_seed(0, 0, 0)
     ] == [True]
     assert_ledger(result, 8)
+
+
+def test_an_adapter_and_its_folder_stay_until_its_last_request_has_ended(runner_for, tiny_model):
+    pytest.importorskip("peft")
+    folders, oldest_at_version_2 = [], []
+    hold = holding_draw_0(lambda: len(folders) > 2)
+
+    async def hook(route, body):
+        if route == "/v1/load_lora_adapter":
+            folders.append(Path(body["lora_path"]))
+            oldest_at_version_2.extend([folders[0].is_dir()] if len(folders) == 3 else [])
+        await hold(route, body)
+
+    flags = ["--max-steps", 5, "--trainer.lora.rank", 8, "--orchestrator.eval.interval", 4]
+    with serving(Vllm(tiny_model, lora=True, hook=hook)) as server:
+        result = runner_for(server.base_url)("run", *STREAMING, *flags).succeeded()
+    slow = [label for label, body in server.sampled if body["seed"] == derive_seed(0, 0, 0)]
+    assert ([label[-2:] for label in slow], oldest_at_version_2, server.adapters) == (["-0"], [True], {})
+    assert [row["step"] for row in result.metrics if "eval/reward/mean" in row] == [0, 4, 5]
 
 
 def test_sampling_goes_on_while_a_step_trains_within_its_bound(runner_for, tiny_model, monkeypatch):
