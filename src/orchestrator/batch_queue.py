@@ -82,7 +82,7 @@ class BatchQueue:
             self._failures.check(groups)
             rewards = tuple(reward for group in groups for reward in group.rewards)
             self._filling = replace(self._filling, pending=(), rewards=self._filling.rewards + rewards)
-            self._note_dropped(self._buffer.update(groups))
+            self._hand_to_buffer(groups)
         self._release(step, wanted)
 
     def take(self) -> Batch:
@@ -138,6 +138,15 @@ class BatchQueue:
         ]
         async with self._slots:
             return Group(draw.number, problem.id, tuple(await self._sampler.sample_group(requests, origin)))
+
+    def _hand_to_buffer(self, groups: list[Group]) -> None:
+        try:
+            self._note_dropped(self._buffer.update(groups))
+        except Exception:
+            # The user's own buffer broke half-way. The run saves and ends, and its ledger must add up.
+            held = {group.draw for group in self._buffer.held()}
+            self._note_dropped([Dropped(group, "buffer_error") for group in groups if group.draw not in held])
+            raise
 
     def _note_dropped(self, dropped: list[Dropped]) -> None:
         self._filling = replace(self._filling, dropped=(*self._filling.dropped, *dropped))

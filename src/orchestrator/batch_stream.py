@@ -123,7 +123,7 @@ class BatchStream(BatchQueue):
                 pending=tuple(other for other in self._filling.pending if other != draw),
                 rewards=(*self._filling.rewards, *group.rewards),
             )
-            self._note_dropped(self._buffer.update([group]))
+            self._hand_to_buffer([group])
             self._note_dropped(self._buffer.expire(self._oldest))
             self._top_up()
         except Exception as error:

@@ -16,7 +16,8 @@ from orchestrator.client import InferenceClient, Weights
 from orchestrator.worker import Worker, wait_until_done
 from rlcore.disk import files_under, sync
 from rlcore.errors import RunError
-from trainer.errors import StepCancelled
+from rlcore.plugins import describe_error
+from trainer.errors import StepCancelled, StepFailed
 from trainer.trainer import Trainer
 
 
@@ -61,8 +62,10 @@ class Learner:
             return step.result()
         except StepCancelled:
             return None
+        except StepFailed as error:
+            raise RunError(f"Training failed: {describe_error(error.__cause__ or error)}") from error
         except Exception as error:
-            raise TrainerBroken(f"Training failed: {type(error).__name__}: {error}") from error
+            raise TrainerBroken(f"Training failed: {describe_error(error)}") from error
 
     async def publish(self, version: int) -> None:
         """Have the trainer's present weights, those of `version`, answer all later requests.

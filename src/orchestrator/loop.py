@@ -32,6 +32,8 @@ class Orchestrator:
     max_steps: int
     async_level: int
     eval_interval: int | None
+    is_repeatable: bool
+    """Whether device, server and schedule give the same bits twice."""
     origin: Origin
     progress: Progress
     source: BatchSource
@@ -56,7 +58,7 @@ class Orchestrator:
             await self._train()
         except (SaveFailed, TrainerBroken):
             raise
-        except (Interrupted, RunError, UserError, OSError) as error:
+        except Exception as error:
             await self._rescue(error)
             raise
         finally:
@@ -64,9 +66,7 @@ class Orchestrator:
             self.callbacks.call("on_run_end", self.control)
 
     async def _train(self) -> None:
-        # Step 0, or an evaluation that a stop cut short.
-        if self._evaluation_is_due() and not self._is_over():
-            self.log.amend_step(self.progress.step, await self._evaluate())
+        await self._catch_up()
         while not self._is_over():
             if self.grace.has_begun:
                 raise Interrupted
@@ -74,6 +74,18 @@ class Orchestrator:
             if not self._is_over():
                 await self.saver.save_if_due(self._summary())
         await self._finish()
+
+    async def _catch_up(self) -> None:
+        """The evaluation of step 0, or one that a stop cut short, and the callbacks that waited for it."""
+        row, evaluation = self.progress.unreported_row, {}
+        if self._evaluation_is_due() and (row is not None or not self._is_over()):
+            with self._tolerate_at_the_end():
+                evaluation = await self._evaluate()
+                self.log.amend_step(self.progress.step, evaluation)
+                self.saver.note_reward(self._summary())
+        if row is not None:
+            self.progress.unreported_row = None
+            self.callbacks.call("on_step_end", self.control, {**row, **evaluation})
 
     async def _step(self, step: int) -> None:
         started = time.perf_counter()
@@ -113,10 +125,15 @@ class Orchestrator:
         finally:
             self.log.write_step(batch, metrics)
             self._observer.on_step(batch, metrics)
-            self.callbacks.call("on_step_end", self.control, dict(metrics))
+            if self._evaluation_is_due():
+                self.progress.unreported_row = metrics
+            else:
+                self.callbacks.call("on_step_end", self.control, dict(metrics))
 
     async def _finish(self) -> None:
-        if self.evaluator is not None and self.progress.evaluated_step != self.progress.step:
+        if self.progress.unreported_row is not None:
+            await self._catch_up()
+        elif self.evaluator is not None and self.progress.evaluated_step != self.progress.step:
             with self._tolerate_at_the_end():
                 self.log.amend_step(self.progress.step, await self._evaluate())
         self._observer.on_phase("saving")
@@ -128,8 +145,12 @@ class Orchestrator:
     async def _rescue(self, error: Exception) -> None:
         if self.progress.step == 0 and isinstance(error, UserError):
             return
+        summary = self._summary()
+        # Anything else may have struck a part in the middle of a change.
+        if not isinstance(error, Interrupted | RunError):
+            summary = summary.model_copy(update={"exact": False})
         try:
-            await self.saver.save(self._summary())
+            await self.saver.save(summary)
             await self.saver.settle()
         except RunError as failure:
             if isinstance(error, Interrupted):
@@ -195,7 +216,8 @@ class Orchestrator:
         step = self.progress.step
         needed = step + self.async_level if self.saver.is_on else self._horizon(step)
         reward = self.progress.eval_reward if self.progress.evaluated_step == step else None
-        return Summary(step=step, exact=step == 0 or self._next_batch > needed, eval_reward=reward)
+        is_exact = self.is_repeatable and (step == 0 or self._next_batch > needed)
+        return Summary(step=step, exact=is_exact, eval_reward=reward)
 
     def _is_over(self) -> bool:
         return self.progress.step >= self.max_steps or self.control.stop_reason is not None

@@ -15,6 +15,8 @@ class Progress(BaseModel):
     evaluated_step: int | None = None
     eval_reward: float | None = None
     """The held-out reward at `evaluated_step`."""
+    unreported_row: dict[str, int | float] | None = None
+    """This step's metrics, while the callbacks wait for its evaluation."""
 
     @property
     def groups_settled(self) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.callbacks import RunControl
 from orchestrator.checkpoint.config import CheckpointConfig
 from orchestrator.checkpoint.manager import CheckpointManager
-from orchestrator.checkpoint.manifest import Summary
+from orchestrator.checkpoint.manifest import Summary, set_eval_reward
 from orchestrator.checkpoint.policy import is_due
 
 
@@ -44,6 +44,11 @@ class Saver:
         if summary.step not in self._manager.store.steps():
             self._manager.save(summary)
             self._last_save = time.monotonic()
+
+    def note_reward(self, summary: Summary) -> None:
+        """For a step that was saved before its evaluation was done."""
+        if summary.step in self._manager.store.steps():
+            set_eval_reward(self._manager.store.path(summary.step), summary.eval_reward)
 
     async def settle(self) -> None:
         """Wait for the save in progress, if any."""

@@ -65,6 +65,11 @@ class RunConfig(Config):
             )
         if self.is_streaming and 0 in (self.async_level, orchestrator.buffer.max_age):
             raise ValueError("streaming samples while it trains, so async_level and max_age cannot be 0")
+        buffer = orchestrator.buffer
+        if buffer.type == "replay" and (buffer.max_age or 0) <= self.async_level:
+            raise ValueError(
+                "replay needs a max_age above async_level, the age of a group when first trained"
+            )
         if self.ckpt and self.ckpt.keep_best and orchestrator.eval is None:
             raise ValueError("ckpt.keep_best ranks by held-out reward, so it needs an [eval] table")
         if orchestrator.client.base_url and self.inference != EngineConfig():

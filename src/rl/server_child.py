@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.errors import UserError
+from rlcore.signals import STOP_SIGNALS
 
 
 def main() -> int:
     # A scheduler signals every process of a job, and the launcher needs its server in order to stop well.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     orders = json.loads(sys.stdin.readline() or sys.exit())
     threading.Thread(target=_exit_with, args=(orders["parent"],), daemon=True).start()

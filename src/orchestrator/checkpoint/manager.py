@@ -75,7 +75,7 @@ class CheckpointManager:
                 f"Saving step {summary.step} to {self.store.folder} failed: {error}. "
                 "Earlier checkpoints are unharmed."
             ) from error
-        logger.info("Saved %s%s", path, "" if summary.exact else " (inexact: its queue is short)")
+        logger.info("Saved %s%s", path, "" if summary.exact else " (inexact)")
         self._prune()
         return path
 

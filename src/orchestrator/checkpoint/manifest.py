@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ValidationError
 
-from rlcore.disk import files_under
+from rlcore.disk import files_under, replace_file
 from rlcore.errors import UserError
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ class Summary(BaseModel):
 
     step: int
     exact: bool = True
-    """False if the queue was short, so that a resume samples some batch with newer weights."""
+    """False if a resume will differ from an unbroken run, as when the queue was short."""
     eval_reward: float | None = None
 
 
@@ -48,6 +48,11 @@ def write_manifest(folder: Path, summary: Summary) -> None:
     }
     manifest = Manifest(**summary.model_dump(), format_version=FORMAT_VERSION, files=files)
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+
+def set_eval_reward(folder: Path, reward: float | None) -> None:
+    manifest = read_manifest(folder).model_copy(update={"eval_reward": reward})
+    replace_file(folder / MANIFEST, manifest.model_dump_json(indent=1))
 
 
 def read_manifest(folder: Path) -> Manifest:

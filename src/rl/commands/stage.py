@@ -62,7 +62,9 @@ def stage(
         hand_over = read_layers(
             [*buffer.next_stage_args(replace(filtered, out=kept))[1:], "--no-model.revision"]
         )
-        layers = replace(given, files=files, overrides=[*hand_over.overrides, *given.overrides])
+        # Both hold the RL_* variables, which must not win over the hand-over's flags.
+        flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
+        layers = replace(given, files=files, overrides=[*hand_over.overrides, *flags])
         config = resolve_layers(layers).config
         if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
             raise UserError(

@@ -84,12 +84,14 @@ def announce(plan: Plan, record: LaunchRecord, resume: Resume, changes: list[Cha
     if changes:
         logger.warning("Changed since that checkpoint:%s", listed)
     _announce_curve(resume.saved_config, plan.config, checkpoint.step)
-    names_other_data = any(".environment." in change.key and "dataset" in change.key for change in changes)
+    names_other_data = any(_may_change_problems(change, plan.config) for change in changes)
     sets_from_scratch = any("from_scratch" in change.key for change in changes) or any(
         has(layer.table, ("orchestrator", "buffer", "from_scratch")) for layer in plan.layers.overrides
     )
     if (names_other_data or sets_from_scratch) and not plan.ckpt.skip_buffer:
-        cause = "The dataset has changed" if names_other_data else "from_scratch is only for a new buffer"
+        cause = (
+            "The dataset may have changed" if names_other_data else "from_scratch is only for a new buffer"
+        )
         logger.warning("%s, but a resume goes on with the saved problems and history. %s", cause, _NEW_BUFFER)
     for name, was in resume.record.machine.items():
         if record.machine.get(name, was) != was:
@@ -101,9 +103,17 @@ def announce(plan: Plan, record: LaunchRecord, resume: Resume, changes: list[Cha
             )
     if not checkpoint.manifest.exact:
         logger.warning(
-            "This checkpoint was saved before its queue was full. The missing batches are sampled with its "
-            "weights, so the run will differ from an unbroken one. No draw is lost."
+            "This checkpoint is inexact (a short queue, a failure, or a setup that is not repeatable), "
+            "so the run will differ from an unbroken one. No draw is lost."
         )
+
+
+def _may_change_problems(change: Change, config: RunConfig) -> bool:
+    """The user's own environment can make its problems from any argument."""
+    if "orchestrator.environment." not in change.key:
+        return False
+    is_own = any(each.id not in ("qa", "reverse-text") for each in config.orchestrator.environments)
+    return is_own or (".dataset_" in change.key)
 
 
 def _announce_curve(before: RunConfig, after: RunConfig, step: int) -> None:
@@ -130,11 +140,9 @@ def _only_moved(key: str, record: LaunchRecord, resume: Resume) -> bool:
 
 def _task(config: RunConfig) -> str:
     """Only what decides how saved rows are read. One's own environment may be renamed or edited."""
-    kinds = (
-        each.id if each.id in BUILT_IN_ENVIRONMENTS else "your own environment"
-        for each in config.orchestrator.environments
-    )
-    return " and ".join(sorted(kinds))
+    environments = config.orchestrator.environments
+    kinds = [each.id if each.id in BUILT_IN_ENVIRONMENTS else "your own environment" for each in environments]
+    return kinds[0] if len(kinds) == 1 else f"{len(kinds)} environments ({', '.join(sorted(kinds))})"
 
 
 def _examples(config: RunConfig) -> object:

@@ -5,7 +5,6 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
-from policy.source import ModelSource
 from rl.logs import Logs
 from rl.run.algorithm import check_algorithm
 from rl.run.changes import refuse_what_cannot_work
@@ -18,7 +17,7 @@ from rl.run.signals import StopSignals
 from rl.run.starting_model import starting_model
 from rl.settings.dump import saved_table, to_toml
 from rl.settings.resolve import Layers
-from rlcore.errors import UserError
+from rl.view.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
         plan = replace(
             plan, config=inputs.secure(plan.config, resuming=bool(plan.resume and plan.resume.is_own))
         )
-        source = _starting_model(plan, folder)
+        source = starting_model(plan, folder.scratch)
         threads = share_cores(plan.config)
         serving = None
         if plan.config.needs_server:
@@ -59,21 +58,11 @@ def check_plan(plan: Plan) -> None:
         refuse_what_cannot_work(plan, plan.resume)
     check_algorithm(plan.config)
     check_serving(plan.config)
+    check_trackers(plan.config.log)
     if plan.config.trainer.lora and importlib.util.find_spec("peft") is None:
         from policy.adapters import require_peft
 
         require_peft()
-
-
-def _starting_model(plan: Plan, folder: RunFolder) -> ModelSource:
-    source, config = starting_model(plan, folder.scratch), plan.config
-    is_from_checkpoint = source.path.is_relative_to(folder.scratch.resolve())
-    if is_from_checkpoint and (config.trainer.lora or config.trainer.kl_coef(config.algorithm)):
-        raise UserError(
-            f"{'LoRA' if config.trainer.lora else 'The KL penalty'} needs the starting model, "
-            f"{config.model.name}: put it back, or name its new place."
-        )
-    return source
 
 
 def _is_finished(plan: Plan, folder: RunFolder) -> bool:

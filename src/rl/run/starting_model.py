@@ -30,10 +30,10 @@ def starting_model(plan: Plan, scratch: Path) -> ModelSource:
         problem = str(error)
     if wanted != saved:
         raise UserError(f"{problem} A resume cannot change the model; start a new run for that.")
-    if plan.config.trainer.loss.kl_coef:
-        raise UserError(
-            f"{problem} The KL penalty needs the starting model: put it back, or name its new place."
-        )
+    trainer = plan.config.trainer
+    if trainer.lora or trainer.kl_coef(plan.config.algorithm):
+        needs = f"{'LoRA' if trainer.lora else 'The KL penalty'} needs the starting model"
+        raise UserError(f"{problem} {needs}: put it back, or name its new place.")
     logger.warning("%s This run can do without it, and goes on from the checkpoint alone.", problem)
     return ModelSource(wanted.name, _borrow(resume, scratch / "start"), pin)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.disk import replace_file
+from rlcore.signals import STOP_SIGNALS
 
 Write = Callable[[int, Mapping[str, float]], None]
 
@@ -23,7 +24,7 @@ _ORPHAN_SECONDS = 15.0
 
 def main() -> int:
     # A scheduler signals every process of a job, and the run has its last steps still to send.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     threading.Thread(target=_outlive_briefly, args=(os.getppid(),), daemon=True).start()
     orders = json.loads(sys.stdin.readline())

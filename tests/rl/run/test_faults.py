@@ -11,6 +11,8 @@ from collections import Counter
 import pytest
 
 from orchestrator.checkpoint import store
+from orchestrator.evaluation import Evaluator
+from policy.scorer import Scorer
 from tests.support.faults import error, intercepting
 from tests.support.runs import assert_twins, callbacks
 from tests.support.server import running_server
@@ -204,3 +206,57 @@ def test_a_callback_that_raises_is_named_and_its_step_is_saved(run):
     failed = run("run", "--max-steps", 4, *callbacks(("FailAt", {"step": 2})))
     assert (failed.status, failed.saved_steps) == (1, [2])
     assert "FailAt failed in on_step_end: ValueError: the callback broke" in failed.output
+
+
+def test_a_stop_during_an_evaluation_changes_neither_early_stopping_nor_the_saved_reward(run, monkeypatch):
+    evaluate = Evaluator.evaluate
+
+    async def stall_at_step_two(self, origin, *arguments, **keywords):
+        if origin.policy_version == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+            await asyncio.sleep(30)
+        return await evaluate(self, origin, *arguments, **keywords)
+
+    stall = json.dumps([{"type": "early-stopping", "patience": 2, "min_delta": 9}])
+    flags = ["--ckpt.grace", 0, "--eval.interval", 1, "--orchestrator.callbacks", stall]
+    with monkeypatch.context() as patch:
+        patch.setattr(Evaluator, "evaluate", stall_at_step_two)
+        assert run("run", *flags).saved_steps == [2]
+    resumed = run("run", *flags, "--ckpt.resume-step", 2).succeeded()
+    assert_twins(resumed.folder, run("twin", *flags).folder, 3)
+    assert resumed.saved(2, "manifest.json")["eval_reward"] == resumed.metrics[2]["eval/reward/mean"]
+
+
+def test_running_out_of_memory_in_a_pass_saves_the_step_before(run, monkeypatch):
+    states = Scorer.states
+
+    def run_out_in_step_three(self, *arguments, **keywords):
+        if len(list((run.root / "run").glob("rollouts/*"))) == 2:
+            raise MemoryError("out of memory")
+        return states(self, *arguments, **keywords)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Scorer, "states", run_out_in_step_three)
+        failed = run("run", "--max-steps", 4)
+    assert (failed.status, failed.saved_steps, "out of memory" in failed.output) == (1, [2], True)
+    resumed = run("run", "--max-steps", 4, "--ckpt.resume-step", 2).succeeded()
+    assert_twins(resumed.folder, run("twin", "--max-steps", 4, "--ckpt").folder, 4)
+
+
+def test_a_users_buffer_that_raises_is_named_and_the_saved_ledger_adds_up(run):
+    (run.root / "brittle.py").write_text(
+        "import rl\nclass Brittle(rl.Buffer):\n"
+        "    def observe(self, group):\n        assert group.draw != 5\n"
+    )
+    flags = ["--max-steps", 4, "--async-level", 0, "--buffer.type", f"{run.root / 'brittle.py'}:Brittle"]
+    failed = run("run", *flags)
+    assert (failed.status, failed.saved_steps) == (1, [2])
+    assert "brittle.py, line 4" in failed.output and "Traceback" not in failed.output
+    progress = run("run", *flags, "--ckpt.resume-step", 2).succeeded().saved(4, "progress.json")
+    assert (progress["groups_trained"], progress["groups_dropped"]) == (8, {"buffer_error": 1})
+
+
+def test_the_printed_command_repeats_a_skip_that_no_checkpoint_holds_yet(run, run_with):
+    run("run", "--max-steps", 1, "--ckpt").succeeded()
+    failed = run_with(refuse, "--max-steps", 3, "--ckpt.resume-step", 1, "--ckpt.skip-buffer")
+    assert failed.output.splitlines()[-1].endswith("--ckpt.resume-step latest --ckpt.skip-buffer")

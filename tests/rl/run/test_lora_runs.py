@@ -52,4 +52,5 @@ def test_a_resume_needs_the_base_and_finds_it_in_a_new_place(run, tiny_model):
     flags += ["--max-steps", 2, "--ckpt.resume-step", 1]
     refused = run("run", *flags, "--model-name", base)
     assert (refused.status, "name its new place" in refused.output) == (2, True)
+    assert "can do without it" not in refused.output
     assert run("run", *flags, "--model-name", moved).succeeded().saved_steps == [1, 2]
