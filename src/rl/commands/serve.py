@@ -35,6 +35,7 @@ def serve(
     max_model_len: Annotated[int | None, _setting("max_model_len")] = None,
     max_sequences: Annotated[int | None, _setting("max_sequences")] = None,
     cache_gb: Annotated[float | None, _setting("cache_gb")] = None,
+    ilql_beta: Annotated[float | None, _setting("ilql_beta")] = None,
 ) -> None:
     """Serve a model over OpenAI's API. Set RL_SERVER_TOKEN to let a run update its weights."""
     settings = {
@@ -43,6 +44,7 @@ def serve(
         "max-model-len": max_model_len,
         "max-sequences": max_sequences,
         "cache-gb": cache_gb,
+        "ilql-beta": ilql_beta,
     }
     flags = [f"--{key}={value}" for key, value in settings.items() if value is not None]
     config = parse_table(InferenceConfig, [*(files or []), *flags])
