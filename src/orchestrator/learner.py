@@ -89,17 +89,7 @@ class Learner:
             await self.after_publishing()
 
     async def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
-        """The present weights' logprob of each sampled token, by the model's own forward pass."""
-
-        @torch.no_grad()
-        def score() -> list[float]:
-            model = self._trainer.model
-            ids = torch.tensor([[*prompt, *sampled]], device=model.device)
-            logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
-            logprobs = (logits / temperature).log_softmax(-1).gather(1, ids[0, len(prompt) :, None])
-            return [float(value) for value in logprobs.flatten()]
-
-        job = self._worker.submit(score)
+        job = self._worker.submit(lambda: self._trainer.rescore(prompt, sampled, temperature))
         await self._wait(job)
         return job.result()
 

@@ -70,6 +70,12 @@ def _prepare_short_life() -> None:
 def _dispatch(args: list[str], logs: Logs) -> int:
     if args and args[0].partition("=")[0] in ("--completion", "--complete"):
         return _complete(args)
+    if args[:1] == ["stage"] and _ANSWER_AT_ONCE.isdisjoint(args):
+        from rl.rank_child import follow_under_torchrun
+
+        # Only rank 0 may prepare the stage's folder.
+        if follow_under_torchrun():
+            return 0
     if args and args[0] in COMMANDS:
         return _invoke(args[0], args[1:], logs)
     if not args or "--help" in args or args == ["-h"]:

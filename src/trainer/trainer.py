@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from policy.logprobs import Targets
 from policy.source import ModelSource
+from policy.tree import build_rows
 from rlcore.records import Sample
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
@@ -101,6 +103,18 @@ class Trainer:
             "time/gradient": time.perf_counter() - started - in_optimizer,
             "time/optimizer": in_optimizer,
         }
+
+    @torch.no_grad()
+    def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
+        """The present weights' logprob of each sampled token."""
+        scorer, device = self._trained.scorer, self.model.device
+        states = scorer.states(build_rows([(*prompt, *sampled)]))[len(prompt) - 1 : -1]
+        targets = Targets(
+            torch.full((len(sampled),), temperature, device=device),
+            torch.arange(len(sampled), device=device),
+            torch.tensor(sampled, device=device),
+        )
+        return scorer.head.score(states, targets).logprobs.tolist()
 
     def write_weights(self, folder: Path) -> None:
         """The hand-over to an inference server."""

@@ -37,6 +37,7 @@ from rl.run.algorithm import check_server_kinds
 from rl.run.cores import Threads
 from rl.run.folder import RunFolder
 from rl.run.plan import Plan
+from rl.run.ranks import Ranks
 from rl.run.record import PART, LaunchPart, LaunchRecord
 from rl.run.serving import Serving
 from rlcore.errors import RunError, UserError
@@ -61,6 +62,7 @@ class Assembly:
     source: ModelSource
     threads: Threads
     serving: Serving | None
+    ranks: Ranks
     logs: Logs
     cleanup: AsyncExitStack
 
@@ -119,17 +121,9 @@ class Assembly:
         return task
 
     def _trainer(self) -> Trainer:
-        config = self.plan.config
         self.logs.show_activity("Loading the model")
         torch.set_num_threads(self.threads.trainer)
-        return Trainer(
-            config.trainer,
-            self.source,
-            max_steps=config.max_steps,
-            seed=config.seed,
-            micro_batch_size=config.orchestrator.micro_batch_size,
-            algorithm=config.algorithm,
-        )
+        return self.ranks.trainer(self.plan.config, self.source, self.threads.trainer, self.folder.scratch)
 
     async def _sampling(self, task: Task, tokenizer: ChatTokenizer) -> Sampling | None:
         if self.serving is None:

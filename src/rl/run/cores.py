@@ -7,24 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl.config import RunConfig
+from rl.run.ranks import count_workers
 
 
 @dataclass(frozen=True)
 class Threads:
     trainer: int
+    """For each worker."""
     server: int | None
 
 
 def share_cores(config: RunConfig) -> Threads:
     """Never more threads at work than cores: torch's busy-wait, and slow each other down up to tenfold."""
-    cores = usable_cores()
+    cores, workers = usable_cores(), count_workers(config)[1]
     trainer, server = config.trainer.threads, config.inference.threads
     if config.orchestrator.client.base_url or config.inference.gpus or not config.needs_server:
-        return Threads(trainer or cores, None)
+        return Threads(trainer or max(1, cores // workers), None)
     if config.batches_ahead == 0:
-        return Threads(trainer or cores, server or cores)
-    server = server or max(1, cores - trainer if trainer else cores // 2)
-    return Threads(trainer or max(1, cores - server), server)
+        return Threads(trainer or max(1, cores // workers), server or cores)
+    server = server or max(1, cores - trainer * workers if trainer else cores // 2)
+    return Threads(trainer or max(1, (cores - server) // workers), server)
 
 
 def usable_cores() -> int:

@@ -6,12 +6,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from rl.logs import Logs
+from rl.rank_child import follow_under_torchrun
 from rl.run.algorithm import check_algorithm
 from rl.run.changes import refuse_what_cannot_work
 from rl.run.cores import share_cores
 from rl.run.folder import RunFolder
 from rl.run.inputs import Inputs
 from rl.run.plan import Plan, Whereabouts, make_plan
+from rl.run.ranks import Ranks, check_workers
 from rl.run.serving import check_serving, start_serving
 from rl.run.signals import StopSignals
 from rl.run.starting_model import starting_model
@@ -23,8 +25,16 @@ logger = logging.getLogger(__name__)
 
 
 def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
+    if follow_under_torchrun():
+        return 0
+    with StopSignals() as signals, Ranks() as ranks:
+        ranks.status = _lead(layers, logs, signals, ranks, trust_code=trust_code)
+    return ranks.status
+
+
+def _lead(layers: Layers, logs: Logs, signals: StopSignals, ranks: Ranks, *, trust_code: bool) -> int:
     where = Whereabouts.of(layers)
-    with StopSignals() as signals, RunFolder(where.folder) as folder, ExitStack() as cleanup:
+    with RunFolder(where.folder) as folder, ExitStack() as cleanup:
         # Before looking for a checkpoint, which another writer could add or prune.
         if folder.store.folder.exists():
             folder.lock()
@@ -40,6 +50,7 @@ def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
         )
         source = starting_model(plan, folder.scratch)
         threads = share_cores(plan.config)
+        ranks.start(plan.config.trainer.workers)
         serving = None
         if plan.config.needs_server:
             serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
@@ -48,7 +59,7 @@ def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
         # Only now, so that the server's imports and ours run side by side.
         from rl.run.session import Session
 
-        return Session(plan, folder, inputs, source, threads, serving, signals, logs).run()
+        return Session(plan, folder, inputs, source, threads, serving, ranks, signals, logs).run()
 
 
 def check_plan(plan: Plan) -> None:
@@ -58,6 +69,7 @@ def check_plan(plan: Plan) -> None:
         refuse_what_cannot_work(plan, plan.resume)
     check_algorithm(plan.config)
     check_serving(plan.config)
+    check_workers(plan.config)
     check_trackers(plan.config.log)
     if plan.config.trainer.lora and importlib.util.find_spec("peft") is None:
         from policy.adapters import require_peft

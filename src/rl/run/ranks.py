@@ -141,6 +141,8 @@ class Ranks:
         self._cleanup.callback(part)
         self._link = link = LeaderLink(meet(self._seat, self._check_children))
         self._cleanup.callback(lambda: link.close(self.status))
+        # A frozen one would keep this process in a collective.
+        link.on_failure.append(self._kill_children)
         return link
 
     def _check_children(self) -> None:
@@ -148,10 +150,13 @@ class Ranks:
             if child.poll() is not None:
                 raise RunError(f"Trainer rank {rank} ended as it started, with status {child.returncode}.")
 
-    def _end_children(self) -> None:
+    def _kill_children(self) -> None:
         # They hold nothing that rank 0 has not waited for, and ignore gentler signals.
         for child in self._children:
             child.kill()
+
+    def _end_children(self) -> None:
+        self._kill_children()
         for child in self._children:
             with suppress(subprocess.TimeoutExpired):
                 child.communicate(timeout=_EXIT_SECONDS)

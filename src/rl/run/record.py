@@ -11,6 +11,7 @@ from orchestrator.checkpoint.store import Checkpoint
 from orchestrator.progress import Progress
 from rl.config import RunConfig
 from rl.lineage import Stage, write_lineage
+from rl.run.cores import Threads
 from rl.run.sources import MODEL_KEY, digest, source_file, texts
 from rl.settings.dump import saved_table, to_toml
 from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
@@ -51,9 +52,14 @@ def read_sources(config: RunConfig, model_pin: str) -> dict[str, Source]:
     }
 
 
-def describe_machine(trainer_threads: int, server_threads: int | None) -> dict[str, str]:
+def describe_machine(threads: Threads, workers: int) -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-    return {**versions, "trainer threads": str(trainer_threads), "server threads": str(server_threads)}
+    counts = {
+        "trainer workers": workers,
+        "trainer threads": threads.trainer,
+        "server threads": threads.server,
+    }
+    return {**versions, **{name: str(count) for name, count in counts.items()}}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from rl.run.cores import Threads
 from rl.run.folder import RunFolder
 from rl.run.inputs import Inputs
 from rl.run.plan import Plan
+from rl.run.ranks import Ranks, count_workers
 from rl.run.record import LaunchRecord, describe_machine, read_sources
 from rl.run.serving import Serving
 from rl.run.signals import StopSignals
@@ -40,6 +41,7 @@ class Session:
     source: ModelSource
     threads: Threads
     serving: Serving | None
+    ranks: Ranks
     signals: StopSignals
     logs: Logs
 
@@ -50,7 +52,14 @@ class Session:
         async with AsyncExitStack() as cleanup:
             record = self._record()
             assembly = Assembly(
-                self.plan, self.folder, self.source, self.threads, self.serving, self.logs, cleanup
+                self.plan,
+                self.folder,
+                self.source,
+                self.threads,
+                self.serving,
+                self.ranks,
+                self.logs,
+                cleanup,
             )
             loop = await assembly.build(record)
             self.signals.arm(partial(self._stop, loop.grace, asyncio.get_running_loop()))
@@ -70,7 +79,7 @@ class Session:
             model_pin=self.source.pin,
             earlier_stages=saved.earlier_stages if saved else read_lineage(self.source.path),
             sources=read_sources(self.plan.config, self.source.pin),
-            machine=describe_machine(self.threads.trainer, self.threads.server),
+            machine=describe_machine(self.threads, count_workers(self.plan.config)[0]),
         )
 
     def _take_folder(self, record: LaunchRecord) -> None:
@@ -104,7 +113,7 @@ class Session:
 
     async def _train(self, loop: Orchestrator, observer: Observer) -> int:
         try:
-            await loop.run(observer)
+            await self.ranks.guard(loop.run(observer))
         except Interrupted:
             logger.warning("Stopped at step %d. %s", loop.progress.step, self._how_to_resume())
             return 128 + (self.signals.received or 0)

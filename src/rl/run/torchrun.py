@@ -14,7 +14,7 @@ def torchrun_seat() -> Seat | None:
     """None also for torchrun's only process, which has nobody to meet."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return None
-    return Seat(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    return Seat(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]))
 
 
 def when_orphaned(act: Callable[[], None], parent: int | None = None) -> None:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
@@ -25,18 +24,19 @@ from trainer.trainer import Trainer
 _LANDMARK_SECONDS = 10.0
 
 
-def obey(seat: Seat, link: FollowerLink) -> NoReturn:
+def obey(seat: Seat, link: FollowerLink) -> None:
     """The link bounds every wait here: it ends the process when rank 0 says so, dies or falls silent."""
     with _reporting(link):
         order = link.orders.get()
-        while True:
+        while order["verb"] == "start":
             follower = _Follower(Setup.model_validate_json(order["setup"]), seat, link)
             link.tell(done=order["ticket"])
-            while (order := link.orders.get())["verb"] != "start":
+            while (order := link.orders.get())["verb"] not in ("start", "exit"):
                 follower.carry_out(order)
+        return
     # After a failure, until rank 0 has heard of it.
-    while True:
-        link.orders.get()
+    while link.orders.get()["verb"] != "exit":
+        pass
 
 
 class _Follower:
@@ -54,6 +54,8 @@ class _Follower:
                 cancelled = AgreedEvent(self._sharded, threading.Event())
                 with suppress(StepCancelled):
                     self._trainer.step(unpack_samples(order["samples"]), order["step"], cancelled)
+            case "rescore":
+                self._trainer.rescore(*order["arguments"])
             case "write_weights":
                 self._trainer.write_weights(Path(order["folder"]))
                 self._link.tell(done=order["ticket"])

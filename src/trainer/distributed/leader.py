@@ -2,10 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
+
+import torch
 
 from rlcore.errors import RunError, UserError
 from rlcore.records import Sample
@@ -21,6 +24,8 @@ from trainer.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 # A collective that fails here is usually the echo of a failure elsewhere, which says more.
 _NEWS_SECONDS = 1.0
 
@@ -28,19 +33,26 @@ _NEWS_SECONDS = 1.0
 class Leader(Trainer):
     def __init__(self, setup: Setup, seat: Seat, link: LeaderLink) -> None:
         self._link = link
+        build = super().__init__
+
+        def start() -> None:
+            torch.set_num_threads(setup.threads)
+            team = ShardedTeam(seat, setup.config.device)
+            link.on_failure.append(team.abort)
+            build(**setup.trainer_arguments(), team=team)
+
         ticket = link.send("start", setup=setup.model_dump_json())
-        with _or_fail(link):
-            self._sharded = ShardedTeam(seat, setup.config.device)
-            link.on_failure.append(self._sharded.abort)
-            super().__init__(**setup.trainer_arguments(), team=self._sharded)
+        _together(link, start)
         link.wait(ticket, COLLECTIVE_SECONDS)
 
     def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
         """Never raises `StepFailed`: the other ranks are then in mid-pass, so nothing can be saved."""
         self._link.send("step", samples=pack_samples(samples), step=step)
-        with _or_fail(self._link):
-            self._sharded.enter_thread()
-            return super().step(samples, step, AgreedEvent(self._sharded, cancelled))
+        return _together(self._link, partial(super().step, samples, step, AgreedEvent(self._team, cancelled)))
+
+    def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
+        self._link.send("rescore", arguments=[list(prompt), list(sampled), temperature])
+        return _together(self._link, partial(super().rescore, prompt, sampled, temperature))
 
     def write_weights(self, folder: Path) -> None:
         self._write(super().write_weights, folder)
@@ -49,13 +61,11 @@ class Leader(Trainer):
         self._write(super().save_model, folder)
 
     def parts(self) -> dict[str, Stateful]:
-        return {name: _Part(name, part, self._link, self._sharded) for name, part in super().parts().items()}
+        return {name: _Part(name, part, self._link) for name, part in super().parts().items()}
 
     def _write(self, write: Callable[[Path], None], folder: Path) -> None:
         ticket = self._link.send("write_weights", folder=str(folder.absolute()))
-        with _or_fail(self._link):
-            self._sharded.enter_thread()
-            write(folder)
+        _together(self._link, partial(write, folder))
         self._link.wait(ticket, None)
 
 
@@ -66,13 +76,10 @@ class _Part:
     name: str
     own: Stateful
     link: LeaderLink
-    team: ShardedTeam
 
     def snapshot(self) -> Snapshot:
         taken = self.link.send("snapshot", part=self.name)
-        with _or_fail(self.link):
-            self.team.enter_thread()
-            write_own = self.own.snapshot()
+        write_own = _together(self.link, self.own.snapshot)
 
         def write(slot: Slot) -> None:
             ticket = self.link.send("write", snapshot=taken, root=str(slot.root.absolute()), part=slot.name)
@@ -86,22 +93,22 @@ class _Part:
 
     def restore(self, slot: Slot) -> None:
         ticket = self.link.send("restore", root=str(slot.root.absolute()), part=slot.name)
-        with _or_fail(self.link):
-            self.own.restore(slot)
+        _together(self.link, partial(self.own.restore, slot))
         self.link.wait(ticket, COLLECTIVE_SECONDS)
 
 
-@contextmanager
-def _or_fail(link: LeaderLink) -> Iterator[None]:
-    """After an error the ranks are out of step, so all of them stop."""
+def _together(link: LeaderLink, call: Callable[[], T]) -> T:
+    """Rank 0's part in an order. After an error the ranks are out of step, so all of them stop."""
     try:
-        yield
+        return link.run(call)
     except StepCancelled:
         raise
     except UserError as error:
         link.fail(error)
         raise
     except Exception as error:
+        if error is link.failure:
+            raise
         logger.debug("Rank 0's traceback:", exc_info=True)
         cause = error.__cause__ if isinstance(error, StepFailed) else error
         own = RunError(f"Trainer rank 0: {type(cause).__name__}: {cause}")

@@ -12,7 +12,8 @@ import signal
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -22,6 +23,7 @@ from trainer.distributed.meeting import SILENCE_SECONDS
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Message = dict[str, Any]
 
 _IDLE_SECONDS = 0.25
@@ -43,8 +45,10 @@ class LeaderLink:
         self._done: Counter[int] = Counter()
         self._waiters = 0
         self._status: int | None = None
-        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
-        self._thread.start()
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._relay, self._work)]
+        for thread in self._threads:
+            thread.start()
 
     def send(self, verb: str, **details: Any) -> int:
         """Order every other rank to do this. Returns a ticket for `wait`."""
@@ -54,6 +58,16 @@ class LeaderLink:
             self._outbox.append({"verb": verb, "ticket": (ticket := next(self._tickets)), **details})
             self._changed.notify_all()
         return ticket
+
+    def run(self, call: Callable[[], T]) -> T:
+        """Make `call` on the one thread that may sit in a collective, and stop waiting if a rank is lost."""
+        outcome: Future[T] = Future()
+        self._calls.put((call, outcome))
+        with self._changed:
+            self._changed.wait_for(lambda: outcome.done() or self.failure)
+        if self.failure is not None and not outcome.done():
+            raise self.failure
+        return outcome.result()
 
     def wait(self, ticket: int, seconds: float | None) -> None:
         """Until every rank has carried out the order. Without `seconds`, the deadline is the caller's."""
@@ -84,9 +98,21 @@ class LeaderLink:
             self.on_failure.clear()
             self._status = status
             self._changed.notify_all()
-        self._thread.join(_PARTING_SECONDS)
+        self._calls.put(None)
+        for thread in self._threads:
+            thread.join(_PARTING_SECONDS)
 
-    def _run(self) -> None:
+    def _work(self) -> None:
+        while (job := self._calls.get()) is not None:
+            try:
+                job[1].set_result(job[0]())
+            except Exception as error:
+                job[1].set_exception(error)
+            del job  # A snapshot's copies must not stay in memory until the next call.
+            with self._changed:
+                self._changed.notify_all()
+
+    def _relay(self) -> None:
         try:
             while (orders := self._next_orders()) is not None:
                 wire.broadcast(orders, self._group)
@@ -120,7 +146,7 @@ class LeaderLink:
 
 
 class FollowerLink:
-    """Another rank's end. `leave` gets the exit status, and ends the process."""
+    """Another rank's end. If the run does not end well, `leave` gets the status and ends the process."""
 
     def __init__(self, group: dist.ProcessGroup, leave: Callable[[int], None]) -> None:
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -135,14 +161,18 @@ class FollowerLink:
     def _run(self) -> None:
         status = 1
         try:
-            while True:
-                for order in wire.broadcast(None, self._group):
-                    if order["verb"] == "exit":
-                        status = order["status"]
-                        return
-                    self.orders.put(order)
-                wire.gather([self._news.get() for _ in range(self._news.qsize())], self._group)
+            status = self._relay()
         except RuntimeError as error:
             logger.debug("The link between the ranks broke: %s", error)
         finally:
-            self._leave(status)
+            if status:
+                self._leave(status)
+            self.orders.put({"verb": "exit"})
+
+    def _relay(self) -> int:
+        while True:
+            for order in wire.broadcast(None, self._group):
+                if order["verb"] == "exit":
+                    return int(order["status"])
+                self.orders.put(order)
+            wire.gather([self._news.get() for _ in range(self._news.qsize())], self._group)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from rlcore.errors import RunError
 from trainer.distributed.seat import Seat
@@ -22,19 +23,19 @@ def meet(seat: Seat, check: Callable[[], None] = lambda: None) -> dist.ProcessGr
     """Make the default group, and return a second one for the link. `check` raises if waiting is useless."""
     try:
         store = _open_store(seat)
-        deadline = time.monotonic() + JOIN_SECONDS
+        give_up = time.monotonic() + JOIN_SECONDS
 
         def pause(missing: str) -> None:
             check()
-            if time.monotonic() > deadline:
+            if time.monotonic() > give_up:
                 raise RunError(f"Trainer rank {missing} has not joined in {JOIN_SECONDS:g} s.")
             time.sleep(0.02)
 
         launch = _welcome(store, seat.size, pause) if seat.rank == 0 else _ask(store, seat.rank, pause)
-        store = dist.PrefixStore(launch, store)
-        # A rank that dies in the middle of the introductions should not hold the others for long.
-        silence = timedelta(seconds=SILENCE_SECONDS)
-        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=silence)
+        store = PrefixStore(launch, store)
+        # Now, while all are known to be here: making a gloo group does not notice that a rank has gone.
+        deadline, silence = timedelta(seconds=COLLECTIVE_SECONDS), timedelta(seconds=SILENCE_SECONDS)
+        dist.init_process_group("gloo", store=store, rank=seat.rank, world_size=seat.size, timeout=deadline)
         link: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=silence)
         return link
     except RuntimeError as error:
@@ -50,11 +51,11 @@ def part() -> None:
         dist.destroy_process_group()
 
 
-def _open_store(seat: Seat) -> dist.Store:
+def _open_store(seat: Seat) -> Store:
     if seat.file is not None:
-        return dist.FileStore(str(seat.file))
+        return FileStore(str(seat.file))
     is_host = seat.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return dist.TCPStore(
+    return TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         is_master=is_host,
@@ -66,7 +67,7 @@ def _open_store(seat: Seat) -> dist.Store:
 
 # torchrun's store outlives a restart, with the addresses of dead ranks in it, and its nodes do not agree on
 # the number of restarts. So each launch gets a fresh prefix, which a rank learns by asking with a fresh word.
-def _welcome(store: dist.Store, size: int, pause: Callable[[str], None]) -> str:
+def _welcome(store: Store, size: int, pause: Callable[[str], None]) -> str:
     launch = f"rl/{uuid.uuid4().hex}"
     answered: set[str] = set()
     while missing := [rank for rank in range(1, size) if not store.check([f"{launch}/joined/{rank}"])]:
@@ -78,7 +79,7 @@ def _welcome(store: dist.Store, size: int, pause: Callable[[str], None]) -> str:
     return launch
 
 
-def _ask(store: dist.Store, rank: int, pause: Callable[[str], None]) -> str:
+def _ask(store: Store, rank: int, pause: Callable[[str], None]) -> str:
     word = uuid.uuid4().hex
     store.set(f"rl/asks/{rank}", word)
     while not store.check([f"rl/answers/{word}"]):

@@ -33,24 +33,20 @@ _BUCKET_NUMBERS = 2**22
 
 
 class ShardedTeam(Team):
+    """Use it on the thread that made it: CUDA keeps the current device for each thread."""
+
     def __init__(self, seat: Seat, device_name: str) -> None:
         self.rank, self.size = seat.rank, seat.size
         self._device = _own_device(device_name, seat.local_rank)
-        self.enter_thread()
-        deadline = timedelta(seconds=COLLECTIVE_SECONDS)
-        self._host: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=deadline)
-        if len(set(self.gather(self._device.type))) > 1:
-            raise UserError(
-                "Some of the trainer's ranks have a GPU and some have none. Set --trainer.device."
-            )
-        backend = "nccl" if self._device.type == "cuda" else "gloo"
-        self._group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=deadline)
-        self._mesh = DeviceMesh.from_group(self._group, self._device.type)
-
-    def enter_thread(self) -> None:
-        """CUDA keeps the current device for each thread."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+        assert dist.group.WORLD is not None
+        self._host = self._group = dist.group.WORLD
+        if len(set(self.gather(self._device.type))) > 1:
+            raise UserError("Only some of the trainer's ranks have a GPU. Set --trainer.device.")
+        if self._device.type == "cuda":
+            self._group = dist.new_group(backend="nccl", timeout=timedelta(seconds=COLLECTIVE_SECONDS))
+        self._mesh = DeviceMesh.from_group(self._group, self._device.type)
 
     def abort(self) -> None:
         """End the collectives under way. gloo notices a dead peer by itself; NCCL would wait."""
@@ -69,12 +65,17 @@ class ShardedTeam(Team):
         whole = set(model.parameters()) - _to_shard(model, blocks)
         for parameter in whole:
             parameter.data = parameter.data.to(device)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*blocks, model]:
             sharded: Any = fully_shard(module, mesh=self._mesh, mp_policy=precision, ignored_params=whole)
             # Each token's loss is already divided by the whole step's normaliser, so the ranks' are summed.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        # NCCL starts at its first collective, and would wait for a rank that has failed on the way here.
+        self.gather(None)
 
     def add_up(self, gradients: Sequence[Tensor]) -> None:
         for bucket in _buckets(gradients):
@@ -123,7 +124,14 @@ class AgreedEvent(threading.Event):
 def _own_device(name: str, local_rank: int) -> torch.device:
     """The device that `name` picks is the host's first, and its further ranks take the next ones."""
     first = pick_device(name)
-    return first if first.type == "cpu" else pick_device(f"cuda:{first.index + local_rank}")
+    if first.type == "cpu":
+        return first
+    if (index := first.index + local_rank) >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f"Each worker needs a GPU of its own, but there is no cuda:{index}: torch sees {count}. "
+            "Use fewer workers, or --trainer.device cpu."
+        )
+    return torch.device("cuda", index)
 
 
 def _to_shard(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:

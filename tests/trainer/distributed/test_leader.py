@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from policy.shards import is_sharded, own_rows
 from policy.source import ModelSource
+from policy.tree_attention import BLOCK_NODES
 from rl.config import RunConfig
 from rl.run.ranks import Ranks
 from rlcore.stateful import Slot
@@ -88,10 +89,13 @@ def assert_alike(team, alone, batches, folder, tolerance=1e-5):
     ],
     ids=["grpo", "kl", "gspo", "rloo", "sft", "ppo", "ilql", "lora"],
 )
-def test_two_workers_train_as_one_does(make_team, tiny_model, tmp_path, config):
+def test_two_workers_train_as_one_does_and_resume_exactly(make_team, tiny_model, tmp_path, config):
     team, alone = make_team(tiny_model, optim=SGD, **config), make_trainer(tiny_model, optim=SGD, **config)
     # In the second step, one rank has nothing to train.
     assert_alike(team, alone, [batch(0), batch(1)[:1], batch(2)], tmp_path)
+    expected = train(team, batch(3), 4), saved_files(team, tmp_path / "twin")
+    restore(team, tmp_path / "team")
+    assert (train(team, batch(3), 4), saved_files(team, tmp_path / "resumed")) == expected
 
 
 @pytest.mark.parametrize(
@@ -184,7 +188,17 @@ def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_team, tiny
     assert_alike(team, alone, [batch(0)], tmp_path)
 
 
-def test_bfloat16_is_close_to_one_process(make_team, tiny_model, tmp_path):
+def test_two_workers_rescore_as_the_model_does_and_then_train(make_team, tiny_model, tmp_path):
+    team, alone = make_team(tiny_model, optim=SGD), make_trainer(tiny_model, optim=SGD)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([[3, 4, 5, 6]])).logits[0]
+    expected = (logits / 0.7).log_softmax(-1)[[1, 2], [5, 6]].tolist()
+    assert team.rescore([3, 4], [5, 6], 0.7) == pytest.approx(expected, abs=1e-5)
+    assert_alike(team, alone, [batch(0)], tmp_path)
+
+
+def test_what_a_gpu_turns_on_is_close_to_one_process(make_team, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
     config = {"optim": SGD, "dtype": "bfloat16", "activation_checkpointing": True}
     team, alone = make_team(tiny_model, **config), make_trainer(tiny_model, **config)
     assert_alike(team, alone, [batch(0)], tmp_path, tolerance=2e-3)
