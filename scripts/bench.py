@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs a benchmark. Each compares things within its own run, and exits 1 if it misses a target."""
+"""Runs benchmarks. Each compares things within its own run; a missed target makes the exit status 1."""
 
 import argparse
 import importlib
@@ -7,10 +7,19 @@ import sys
 
 from bootstrap import ROOT, enter_venv
 
+AGAINST_TRL = ["reverse_text", "long_prompts", "long_completions", "server"]
+
 if __name__ == "__main__":
-    names = sorted(path.stem for path in (ROOT / "scripts" / "benchmarks").glob("[a-z]*.py"))
+    known = sorted(path.stem for path in (ROOT / "scripts" / "benchmarks").glob("[a-z]*.py"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", nargs="?", default="against_trl", choices=names)
-    name = parser.parse_args().name
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default {' '.join(AGAINST_TRL)}")
+    names = parser.parse_args().names or AGAINST_TRL
+    if unknown := [name for name in names if name not in known]:
+        parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(known)}")
     enter_venv("bench")
-    sys.exit(importlib.import_module(f"benchmarks.{name}").main() is False)
+    missed = False
+    for name in names:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        print(f"\n{name}: {benchmark.__doc__.splitlines()[0]}", flush=True)
+        missed |= benchmark.main() is False
+    sys.exit(missed)

@@ -1,4 +1,4 @@
-"""TRL's side of `against_trl`, in a process of its own: FOLDER/work.json in, FOLDER/metrics.jsonl out."""
+"""TRL's side of `_duel`, in a process of its own: FOLDER/work.json in, FOLDER/metrics.jsonl out."""
 
 import json
 import sys
@@ -13,13 +13,15 @@ from trl import GRPOConfig, GRPOTrainer
 
 folder = Path(sys.argv[1])
 work = json.loads((folder / "work.json").read_text())
-rewards = []
+scored = {}
 
 
-def similarity(completions, answer, **_):
+def similarity(completions, completion_ids, answer, **_):
     texts = [completion[0]["content"].strip().lower() for completion in completions]
-    rewards[:] = [SequenceMatcher(None, *pair).ratio() for pair in zip(texts, answer, strict=True)]
-    return list(rewards)
+    pairs = zip(texts, answer, strict=True)
+    rewards = [SequenceMatcher(None, text, wanted.lower(), autojunk=False).ratio() for text, wanted in pairs]
+    scored.update({"reward/mean": fmean(rewards), "completion/mean_tokens": fmean(map(len, completion_ids))})
+    return rewards
 
 
 class Stopwatch(TrainerCallback):
@@ -27,7 +29,7 @@ class Stopwatch(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *_, **__):
-        row = {"time/step": time.perf_counter() - self.started, "reward/mean": fmean(rewards)}
+        row = {"time/step": time.perf_counter() - self.started, **scored}
         with (folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(row) + "\n")
 
@@ -37,7 +39,9 @@ config = GRPOConfig(
     max_steps=work["steps"],
     learning_rate=work["lr"],
     lr_scheduler_type="constant",
-    per_device_train_batch_size=work["batch_size"],
+    seed=work["seed"],
+    per_device_train_batch_size=work["rows_a_pass"],
+    gradient_accumulation_steps=work["batch_size"] // work["rows_a_pass"],
     num_generations=work["group"],
     max_completion_length=work["max_tokens"],
     shuffle_dataset=False,

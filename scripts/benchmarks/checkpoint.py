@@ -7,7 +7,7 @@ from statistics import median
 from unittest.mock import patch
 
 import torch
-from benchmarks.against_trl import ARGS
+from benchmarks._duel import REVERSE_TEXT
 from safetensors.torch import load_file
 
 from orchestrator.checkpoint.manager import CheckpointManager
@@ -33,7 +33,7 @@ def main() -> bool:
             "--log.level",
             "error",
         ]
-        if status := rl([*ARGS, *flags, "--output-dir", scratch]):
+        if status := rl([*REVERSE_TEXT, *flags, "--output-dir", scratch]):
             raise SystemExit(status)
         files = Path(scratch).glob("checkpoints/step_*/**/*.safetensors")
         state = [tensor.clone() for file in files for tensor in load_file(file).values()]

@@ -1,0 +1,7 @@
+"""Prompts of 32 tokens with 128 new ones, where sharing saves little, here and in TRL."""
+
+from benchmarks._stories import compare_steps
+
+
+def main() -> bool:
+    return compare_steps(prompt_tokens=32, new_tokens=128, steps=3, trl_rows=8, target=2)
