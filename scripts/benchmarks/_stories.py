@@ -28,10 +28,10 @@ def story_prompts(count: int, tokens: int) -> list[list[dict]]:
     return prompts
 
 
-def story_args(folder: Path, *, prompt_tokens: int, new_tokens: int, steps: int) -> list[str]:
+def story_args(folder: Path, *, prompt_tokens: int, new_tokens: int, steps: int, rollouts: int = 32) -> list[str]:
     """The reward differs within nearly every group, so that no rollout is skipped for want of a gradient."""
     data, answer = folder / "stories.jsonl", "Once upon a time, a king lived in a house by the river."
-    rows = [{"prompt": chat, "answer": answer} for chat in story_prompts(4 * steps, prompt_tokens)]
+    rows = [{"prompt": chat, "answer": answer} for chat in story_prompts(rollouts // 8 * steps, prompt_tokens)]
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {
         "model-name": MODEL,
@@ -40,9 +40,9 @@ def story_args(folder: Path, *, prompt_tokens: int, new_tokens: int, steps: int)
         "max-steps": steps,
         "async-level": 0,
         "trainer.optim.lr": 1e-6,
-        "orchestrator.batch-size": 32,
+        "orchestrator.batch-size": rollouts,
         "orchestrator.rollouts-per-example": 8,
-        "orchestrator.seq-len": 1024,
+        "orchestrator.seq-len": 4096,
         "orchestrator.sampling.max-tokens": new_tokens,
     }
     return [word for key, value in settings.items() for word in (f"--{key}", str(value))]

@@ -17,7 +17,7 @@ from inference.generation import Generation, Order, Piece
 from inference.runner import Context, Prediction
 from inference.sampling import Distribution, Sampling
 from inference.startup import LoadedModel, load_runner
-from policy.loading import load_tokenizer
+from policy.tokenizer import load_tokenizer
 from policy.source import first_line
 
 logger = logging.getLogger(__name__)

@@ -53,6 +53,9 @@ class PackedLinear(Linear):
         return torch.cat([self._multiply(part) for part in parts]).view(*inputs.shape[:-1], -1)
 
     def _multiply(self, inputs: Tensor) -> Tensor:
+        if inputs.numel() == inputs.shape[-1]:
+            # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
+            return self._multiply(inputs.flatten().repeat(2, 1))[0].view(*inputs.shape[:-1], -1)
         product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
         return product
 

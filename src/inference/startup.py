@@ -1,7 +1,5 @@
 """Loading the model, and finding by trial the fastest runner that is right for it."""
 
-import contextlib
-import ctypes
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +20,7 @@ from policy.loading import load_model
 from policy.source import first_line
 from policy.weights import WeightLayout, WeightReader
 from rlcore.errors import UserError
+from rlcore.heap import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     except Exception as error:  # A model that was not written for this can fail in any way.
         logger.debug("Batching is not possible: %s", first_line(error), exc_info=True)
     else:
-        _return_freed_memory()
+        return_freed_memory()  # Packing has freed a model's worth.
         blocks, length = _size_cache(config, block_bytes, length)
         steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
         return LoadedModel(BatchedRunner(block_model, blocks), reader, steering, vocabulary, length, True)
@@ -109,12 +108,6 @@ def _size_cache(config: InferenceConfig, block_bytes: int, length: int) -> tuple
         raise UserError(f"{holds}, but max_model_len is {length}. Raise the server's cache_gb.")
     logger.info("%s, so that is the longest sequence. For more, raise the server's cache_gb.", holds)
     return blocks, blocks * BLOCK_SIZE
-
-
-def _return_freed_memory() -> None:
-    """Packing the weights frees a model's worth of memory, which glibc would otherwise keep."""
-    with contextlib.suppress(OSError, AttributeError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _plain_runner(model: PreTrainedModel, tokens: list[int], expected: Tensor) -> tuple[PlainRunner, bool]:

@@ -75,6 +75,10 @@ class Learner:
         assert self._client is not None
         if version == self._published:
             return
+        # Only now, so that the new file takes the old one's pages: a virtual machine is slow to give others.
+        for unused in self._folders - self._client.folders_in_use():
+            shutil.rmtree(unused, ignore_errors=True)
+            self._folders.remove(unused)
         # A server must never find a part of a folder, nor other weights under a name that it has seen.
         label = f"{self._launch}-{version}"
         staging, folder = self._scratch / "weights.partial", self._scratch / f"weights_{label}"
@@ -82,9 +86,6 @@ class Learner:
         self._folders.add(staging.rename(folder))
         self._client.offer_weights(Weights(folder, label))
         self._published = version
-        for unused in self._folders - self._client.folders_in_use():
-            shutil.rmtree(unused, ignore_errors=True)
-            self._folders.remove(unused)
         if self.after_publishing is not None:
             await self.after_publishing()
 

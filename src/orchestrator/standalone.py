@@ -19,7 +19,7 @@ from orchestrator.environments.mixing import rows_with_ids
 from orchestrator.environments.rows import as_dataset
 from orchestrator.environments.task import Cast
 from orchestrator.rollouts import RolloutSampler, Sampler
-from policy.tokenizer import ChatTokenizer
+from policy.tokenizer import ChatTokenizer, load_tokenizer
 from rlcore import records
 from rlcore.errors import UserError
 from rlcore.records import Origin, Rollout
@@ -99,7 +99,7 @@ async def run_rollouts(
     if tokenizer is None:
         sampler, origin = Sampler(cast, partial(ChatDialogue, endpoint=endpoint), timeout), Origin()
     else:
-        loaded = await asyncio.to_thread(_load_tokenizer, os.fspath(tokenizer))
+        loaded = await asyncio.to_thread(_find_tokenizer, os.fspath(tokenizer))
         seq_len = seq_len or loaded.context_length or 2048
         sampler = RolloutSampler(cast, endpoint, loaded, seq_len=seq_len, timeout=timeout)
         origin = Origin(tokenizer=loaded.fingerprint)
@@ -122,11 +122,11 @@ async def _sample_by_problem(
     return [rollouts[position] for position in range(len(requests))]
 
 
-def _load_tokenizer(name: str) -> ChatTokenizer:
+def _find_tokenizer(name: str) -> ChatTokenizer:
     from huggingface_hub import snapshot_download
 
     if (folder := Path(name).expanduser()).is_dir():
-        return ChatTokenizer.load(folder)
+        return load_tokenizer(folder)
     try:
         folder = Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.

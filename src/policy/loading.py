@@ -11,7 +11,6 @@ from transformers.utils import logging as transformers_logging
 
 from policy.adapter_files import StoredAdapter
 from policy.source import adapter_base, first_line, is_adapter
-from policy.tokenizer import ChatTokenizer
 from rlcore.errors import UserError
 
 
@@ -32,14 +31,6 @@ def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
         parameter.data = parameter.data.to(device, copy=mapped)
     torch.nn.Module.to(model, device).eval()
     return model
-
-
-def load_tokenizer(path: Path) -> ChatTokenizer:
-    """A folder's tokenizer, with the context length that an adapter's folder leaves to its base."""
-    tokenizer = ChatTokenizer.load(path)
-    if is_adapter(path):
-        tokenizer.context_length = ChatTokenizer.load(adapter_base(path).path).context_length
-    return tokenizer
 
 
 def _from_pretrained(path: Path) -> PreTrainedModel:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from policy.linear import project_into
+
 # On a CPU, a few hundred rows already run at full speed. A GPU needs more to stay busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 
@@ -57,7 +59,7 @@ class Head:
             # A model may rule tokens out with minus infinity, and 0 times that is not a number.
             return torch.clamp(states, min=-1e30, out=out)
         with _tf32(self.allows_tf32):
-            logits = torch.mm(states, self.linear.weight.T, out=out)
+            logits = project_into(out, states, self.linear.weight)
         if self.linear.bias is not None:
             logits.add_(self.linear.bias)
         if self.cap is not None:

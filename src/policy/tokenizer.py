@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from policy.source import first_line, read_json_object
+from policy.source import adapter_base, first_line, is_adapter, read_json_object
 from rlcore.errors import UserError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
@@ -105,6 +105,14 @@ class ChatTokenizer:
 def _plain_text(messages: Messages, add_generation_prompt: bool) -> str:
     turns = [f"{str(turn['role']).capitalize()}: {turn.get('content') or ''}" for turn in messages]
     return "\n\n".join([*turns, "Assistant:"] if add_generation_prompt else turns)
+
+
+def load_tokenizer(path: Path) -> ChatTokenizer:
+    """A folder's tokenizer, with the context length that an adapter's folder leaves to its base."""
+    tokenizer = ChatTokenizer.load(path)
+    if is_adapter(path):
+        tokenizer.context_length = ChatTokenizer.load(adapter_base(path).path).context_length
+    return tokenizer
 
 
 def _settings(path: Path) -> dict[str, Any]:

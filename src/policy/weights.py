@@ -10,12 +10,13 @@ from typing import Self
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from policy.adapter_files import StoredAdapter, transposed_weights
 from policy.loading import load_model
+from policy.mapped import MappedWeights
 from policy.shards import fill
 from policy.source import (
     INDEX_FILE,
@@ -50,9 +51,9 @@ class WeightLayout:
             {name: tensor.shape for name, tensor in named_weights(model).items()}, transposed_weights(model)
         )
 
-    def read(self, folder: Path) -> dict[str, torch.Tensor]:
+    def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
         """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
-        found = named_weights(load_model(folder, "cpu")) if is_adapter(folder) else _map_files(folder)
+        found = named_weights(load_model(folder, "cpu")) if is_adapter(folder) else MappedWeights(weight_files(folder))
         if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
             # Some models' files name or split their tensors differently, and transformers knows how.
             found = named_weights(load_model(folder, "cpu"))
@@ -91,7 +92,7 @@ class WeightReader:
             self._base_pin = base.pin
         return _Merged(self._base, adapter, self._layout.transposed)
 
-    def _read_whole(self, folder: Path) -> dict[str, torch.Tensor]:
+    def _read_whole(self, folder: Path) -> Mapping[str, torch.Tensor]:
         weights = self._layout.read(folder)
         for name, tensor in weights.items():
             # Summing is the quickest way to look at every number.
@@ -173,6 +174,8 @@ def write_folder(file: str, tensors: dict[str, torch.Tensor], texts: Mapping[str
         # safetensors makes its files private, whatever the umask.
         unfinished.touch()
         mode = unfinished.stat().st_mode
+        # It also renames into place, and ext4 sends a file that replaces another to the disk at once.
+        unfinished.unlink()
         save_file(tensors, unfinished, metadata={"format": "pt"})
         unfinished.chmod(mode)
         unfinished.replace(folder / file)
@@ -180,13 +183,3 @@ def write_folder(file: str, tensors: dict[str, torch.Tensor], texts: Mapping[str
         raise OSError(f"Cannot write {folder / file}: {first_line(error)}") from error
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-def _map_files(folder: Path) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
-    for file in weight_files(folder):
-        try:
-            tensors |= load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read the weights in {file}: {first_line(error)}") from error
-    return tensors

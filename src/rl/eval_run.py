@@ -24,7 +24,7 @@ from orchestrator.rollouts import Sampler
 from orchestrator.servers.connection import open_client
 from orchestrator.servers.sampler import RoutedSampler
 from policy.source import resolve_model
-from policy.tokenizer import ChatTokenizer
+from policy.tokenizer import load_tokenizer
 from rl.config import RunConfig
 from rl.eval_settings import UNNAMED, EvalSettings
 from rl.run.serving import start_serving
@@ -102,7 +102,7 @@ async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[S
     orchestrator = config.orchestrator
     source = resolve_model(config.model)
     with start_serving(config, source, config.inference.threads, trains=False) as serving:
-        tokenizer = ChatTokenizer.load(source.path)
+        tokenizer = load_tokenizer(source.path)
         client = serving.client()
         try:
             limit = (await serving.connect(client)).max_model_len or orchestrator.seq_len

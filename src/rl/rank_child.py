@@ -13,6 +13,7 @@ from pathlib import Path
 from rl._packages import PACKAGES
 from rl.run.signals import STOP_SIGNALS
 from rl.run.torchrun import torchrun_seat, when_orphaned
+from rlcore.heap import tune_memory
 from rlcore.errors import RunError
 from trainer.distributed.seat import Seat
 
@@ -22,6 +23,7 @@ _LAST_WORDS_SECONDS = 2.0
 
 def main() -> int:
     """A child of `rl`, with its orders on stdin."""
+    tune_memory()
     # A scheduler signals every process of a job, and rank 0 needs the others in order to save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.errors import UserError
+from rlcore.heap import collector_paused, tune_memory
 from rlcore.signals import STOP_SIGNALS
 
 
 def main() -> int:
+    tune_memory()
     # A scheduler signals every process of a job, and the launcher needs its server in order to stop well.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -39,9 +41,10 @@ def _serve(orders: dict[str, Any]) -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("inference").setLevel(logging.INFO)
 
-    from inference.config import InferenceConfig
-    from inference.server import create_app, serve
-    from policy.source import ModelSource
+    with collector_paused():
+        from inference.config import InferenceConfig
+        from inference.server import create_app, serve
+        from policy.source import ModelSource
 
     source = ModelSource(orders["name"], Path(orders["path"]), orders["pin"])
     try:

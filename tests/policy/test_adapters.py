@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from policy.adapter_config import LoraConfig
 from policy.adapters import Adapter
-from policy.loading import load_model, load_tokenizer
+from policy.loading import load_model
+from policy.tokenizer import load_tokenizer
 from policy.logprobs import Targets
 from policy.scorer import Scorer
 from policy.source import resolve_model

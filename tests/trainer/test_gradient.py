@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from policy import logprobs
+from policy import linear, logprobs
 from policy.loading import load_model
 from policy.scorer import Scorer
 from policy.tree import Tree
@@ -68,8 +68,11 @@ def plain_loss(model, samples, *, loss, reference=None):
     return total
 
 
+@pytest.mark.parametrize("smallest_weight", [linear.SMALLEST_WEIGHT, 0], ids=["torch", "oneDNN"])
 @pytest.mark.parametrize("name", MODELS)
-def test_logprobs_and_gradients_equal_those_of_plain_rows(name, tmp_path, monkeypatch):
+def test_logprobs_and_gradients_equal_those_of_plain_rows(name, smallest_weight, tmp_path, monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", smallest_weight)
+    monkeypatch.setattr(linear, "_SLAB_ROWS", 100)
     architecture, overrides, takes_trees = MODELS[name]
     folder = build_model(tmp_path, architecture, **overrides, **SHARP)
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 258 * 7)

@@ -12,6 +12,7 @@ from rl.settings.flags import parse_table
 from rl.terminal import show
 from rlcore.config import ModelConfig
 from rlcore.errors import UserError
+from rlcore.heap import tune_memory
 
 
 def _setting(key: str) -> Any:
@@ -52,6 +53,7 @@ def serve(
         raise UserError("--model-name is empty.")
     with _listen(host, port) as sock:
         source = resolve_model(ModelConfig(name=model_name, revision=revision))
+        tune_memory()
         from inference import server
 
         app = server.create_app(source, config, token=os.environ.get("RL_SERVER_TOKEN"))

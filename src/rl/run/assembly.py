@@ -28,7 +28,7 @@ from orchestrator.saver import Saver
 from orchestrator.servers.check import PROMPT, ServerCheck
 from orchestrator.servers.sampler import RoutedSampler
 from orchestrator.source import BatchSource
-from policy.loading import load_tokenizer
+from policy.tokenizer import load_tokenizer
 from policy.source import ModelSource
 from policy.tokenizer import ChatTokenizer
 from rl.lineage import write_model_card

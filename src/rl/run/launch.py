@@ -20,11 +20,13 @@ from rl.run.starting_model import starting_model
 from rl.settings.dump import saved_table, to_toml
 from rl.settings.resolve import Layers
 from rl.view.trackers import check_trackers
+from rlcore.heap import collector_paused, tune_memory
 
 logger = logging.getLogger(__name__)
 
 
 def launch(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
+    tune_memory()
     if follow_under_torchrun():
         return 0
     with StopSignals() as signals, Ranks() as ranks:
@@ -57,7 +59,8 @@ def _lead(layers: Layers, logs: Logs, signals: StopSignals, ranks: Ranks, *, tru
             signals.before_quitting = serving.stop
 
         # Only now, so that the server's imports and ours run side by side.
-        from rl.run.session import Session
+        with collector_paused():
+            from rl.run.session import Session
 
         return Session(plan, folder, inputs, source, threads, serving, ranks, signals, logs).run()
 

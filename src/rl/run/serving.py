@@ -101,10 +101,10 @@ def start_serving(
 
 
 def _longest_sequence(config: RunConfig, source: ModelSource) -> int:
-    from policy.tokenizer import ChatTokenizer
+    from policy.tokenizer import load_tokenizer
 
     seq_len = config.orchestrator.seq_len
-    return min(seq_len, ChatTokenizer.load(source.path).context_length or seq_len)
+    return min(seq_len, load_tokenizer(source.path).context_length or seq_len)
 
 
 def _adapters(config: RunConfig) -> Adapters | None:

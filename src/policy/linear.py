@@ -1,0 +1,76 @@
+"""Float32 products on a CPU by oneDNN, which uses vector units that torch's default leaves idle on AMD."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+SMALLEST_WEIGHT = 2**16
+"""oneDNN compiles a kernel for each number of rows, which a smaller matrix does not repay."""
+_SLAB_ROWS = 4096
+
+
+def speed_up_linears(model: nn.Module, *, but: nn.Module | None) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module is not but and _suits(module.weight):
+            vars(module)["forward"] = partial(_forward, module)
+
+
+def project_into(out: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, with no temporary of the result's size."""
+    if not _suits(weight):
+        return torch.mm(inputs, weight.T, out=out)
+    for part, slab in zip(out.split(_SLAB_ROWS, dim=1), weight.split(_SLAB_ROWS), strict=True):
+        part.copy_(_project(inputs, slab))
+    return out
+
+
+def _suits(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and _has_kernels()
+
+
+@cache
+def _has_kernels() -> bool:
+    """The operators are private, and not in every build."""
+    square = torch.ones(2, 2)
+    try:
+        _weight_gradient(square, _project(square, square), square)
+    except (AttributeError, RuntimeError):
+        return False
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if not inputs.numel() or torch.is_autocast_enabled("cpu"):
+        return nn.Linear.forward(layer, inputs)
+    product: Tensor = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
+    return product if layer.bias is None else product + layer.bias
+
+
+def _project(inputs: Tensor, weight: Tensor) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, None, "none", [], "")
+    return product
+
+
+def _weight_gradient(by_product: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    rows = [each.reshape(-1, each.shape[-1]).to_mkldnn() for each in (by_product, inputs)]
+    gradient: Tensor = torch.ops.aten.mkldnn_linear_backward_weights(*rows, weight, False)[0]
+    return gradient
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        # A frozen layer, as under an adapter, need not keep its inputs.
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        # Detached, or autograd would take the result for a view, which models may not change in place.
+        return _project(inputs, weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        return (
+            _project(by_product, weight.T) if ctx.needs_input_grad[0] else None,
+            _weight_gradient(by_product, inputs, weight) if ctx.needs_input_grad[1] else None,
+        )

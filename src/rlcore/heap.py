@@ -1,0 +1,39 @@
+"""How our own processes manage memory. The allocator's settings do nothing outside glibc."""
+
+import ctypes
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+
+
+def tune_memory() -> None:
+    """Call before torch computes and before threads start."""
+    # oneDNN keeps a kernel for each number of rows that it has met. Its default of 1,024 take 650 MB.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+    # Each pass would otherwise fault in again the pages that the last one gave back.
+    with suppress(OSError, AttributeError, TypeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_ARENA_MAX, 1)  # A thread's own arena is unmapped when it empties, whatever the threshold.
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def return_freed_memory() -> None:
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For heavy imports, whose objects the collector would walk again and again, and all keep."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
