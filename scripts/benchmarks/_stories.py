@@ -28,10 +28,14 @@ def story_prompts(count: int, tokens: int) -> list[list[dict]]:
     return prompts
 
 
-def story_args(folder: Path, *, prompt_tokens: int, new_tokens: int, steps: int, rollouts: int = 32) -> list[str]:
+def story_args(
+    folder: Path, *, prompt_tokens: int, new_tokens: int, steps: int, rollouts: int = 32
+) -> list[str]:
     """The reward differs within nearly every group, so that no rollout is skipped for want of a gradient."""
     data, answer = folder / "stories.jsonl", "Once upon a time, a king lived in a house by the river."
-    rows = [{"prompt": chat, "answer": answer} for chat in story_prompts(rollouts // 8 * steps, prompt_tokens)]
+    rows = [
+        {"prompt": chat, "answer": answer} for chat in story_prompts(rollouts // 8 * steps, prompt_tokens)
+    ]
     data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {
         "model-name": MODEL,

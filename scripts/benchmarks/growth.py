@@ -65,7 +65,10 @@ def step(rollouts: int, prompt_tokens: int) -> Step:
 def matmul_rate(size: int = 2048) -> float:
     """The best of a few large products, by either of torch's libraries."""
     square, out, times = torch.randn(size, size), torch.zeros(size, size), []
-    for multiply in [lambda: torch.mm(square, square, out=out), lambda: project_into(out, square, square)] * 8:
+    for multiply in [
+        lambda: torch.mm(square, square, out=out),
+        lambda: project_into(out, square, square),
+    ] * 8:
         started = time.perf_counter()
         multiply()
         times.append(time.perf_counter() - started)

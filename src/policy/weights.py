@@ -53,7 +53,11 @@ class WeightLayout:
 
     def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
         """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
-        found = named_weights(load_model(folder, "cpu")) if is_adapter(folder) else MappedWeights(weight_files(folder))
+        found = (
+            named_weights(load_model(folder, "cpu"))
+            if is_adapter(folder)
+            else MappedWeights(weight_files(folder))
+        )
         if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
             # Some models' files name or split their tensors differently, and transformers knows how.
             found = named_weights(load_model(folder, "cpu"))

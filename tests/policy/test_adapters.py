@@ -11,11 +11,10 @@ from transformers import AutoModelForCausalLM
 from policy.adapter_config import LoraConfig
 from policy.adapters import Adapter
 from policy.loading import load_model
-from policy.tokenizer import load_tokenizer
 from policy.logprobs import Targets
 from policy.scorer import Scorer
 from policy.source import resolve_model
-from policy.tokenizer import ChatTokenizer
+from policy.tokenizer import ChatTokenizer, load_tokenizer
 from policy.tree import build_rows, build_tree
 from policy.tree_support import largest_tree
 from policy.weights import named_weights, write_weights

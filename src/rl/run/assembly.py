@@ -28,9 +28,8 @@ from orchestrator.saver import Saver
 from orchestrator.servers.check import PROMPT, ServerCheck
 from orchestrator.servers.sampler import RoutedSampler
 from orchestrator.source import BatchSource
-from policy.tokenizer import load_tokenizer
 from policy.source import ModelSource
-from policy.tokenizer import ChatTokenizer
+from policy.tokenizer import ChatTokenizer, load_tokenizer
 from rl.lineage import write_model_card
 from rl.logs import Logs
 from rl.run.algorithm import check_server_kinds
