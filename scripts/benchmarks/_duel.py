@@ -48,14 +48,12 @@ class Measured:
         )
 
 
-def duel(
-    args: Sequence[str], *, trl_rows: int, is_done: IsDone = lambda rows: False
-) -> tuple[Measured, Measured]:
-    """Ours, then TRL's, which trains on `trl_rows` rollouts a pass."""
+def duel(args: Sequence[str], *, is_done: IsDone = lambda rows: False) -> tuple[Measured, Measured]:
+    """Ours, then TRL's."""
     with tempfile.TemporaryDirectory() as scratch:
         here, there = Path(scratch) / "rl", Path(scratch) / "trl"
         there.mkdir()
-        (there / "work.json").write_text(json.dumps({**_describe_work(args), "rows_a_pass": trl_rows}))
+        (there / "work.json").write_text(json.dumps(_describe_work(args)))
         ours = measure([sys.executable, "-m", "rl", *args, "--output-dir", here], here, is_done)
         print(f"  rl : {ours}", flush=True)
         print(f"       of a step, {_shares(ours)}", flush=True)

@@ -1,4 +1,4 @@
-"""Story prompts of a chosen length, which the model answers at length, and the time that a step of them takes."""
+"""Story prompts of a chosen length, which the model answers at length, and the time of a step on them."""
 
 import json
 import random
@@ -52,9 +52,9 @@ def story_args(
     return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
 
 
-def compare_steps(*, prompt_tokens: int, new_tokens: int, steps: int, trl_rows: int, target: float) -> bool:
+def compare_steps(*, prompt_tokens: int, new_tokens: int, steps: int, target: float) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         args = story_args(Path(scratch), prompt_tokens=prompt_tokens, new_tokens=new_tokens, steps=steps)
-        ours, theirs = duel(args, trl_rows=trl_rows)
+        ours, theirs = duel(args)
     ratios = [seconds / median(ours.column("time/step")) for seconds in theirs.column("time/step")]
     return meets("Speed of a step", ratios, at_least=target) & memory_meets_target([(ours, theirs)])

@@ -11,6 +11,9 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+# The whole batch in one pass is no faster, and takes far more memory.
+ROLLOUTS_A_PASS = 8
+
 folder = Path(sys.argv[1])
 work = json.loads((folder / "work.json").read_text())
 scored = {}
@@ -40,8 +43,8 @@ config = GRPOConfig(
     learning_rate=work["lr"],
     lr_scheduler_type="constant",
     seed=work["seed"],
-    per_device_train_batch_size=work["rows_a_pass"],
-    gradient_accumulation_steps=work["batch_size"] // work["rows_a_pass"],
+    per_device_train_batch_size=ROLLOUTS_A_PASS,
+    gradient_accumulation_steps=work["batch_size"] // ROLLOUTS_A_PASS,
     num_generations=work["group"],
     max_completion_length=work["max_tokens"],
     shuffle_dataset=False,

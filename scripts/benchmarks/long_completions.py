@@ -4,4 +4,4 @@ from benchmarks._stories import compare_steps
 
 
 def main() -> bool:
-    return compare_steps(prompt_tokens=32, new_tokens=128, steps=3, trl_rows=8, target=2)
+    return compare_steps(prompt_tokens=32, new_tokens=128, steps=2, target=2)

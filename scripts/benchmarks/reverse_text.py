@@ -17,7 +17,7 @@ def main() -> bool:
     for seed in SEEDS:
         print(f"Seed {seed}", flush=True)
         args = [*REVERSE_TEXT, "--seed", str(seed), "--max-steps", str(MOST_STEPS)]
-        duels.append(duel(args, trl_rows=32, is_done=has_learned))
+        duels.append(duel(args, is_done=has_learned))
     both_learned = all(has_learned(side.rows) for sides in duels for side in sides)
     if not both_learned:
         print(f"A run fell short of the reward in {MOST_STEPS} steps, so its time is a lower bound.")
