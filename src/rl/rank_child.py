@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from rl._packages import PACKAGES
-from rl.run.signals import STOP_SIGNALS
 from rl.run.torchrun import torchrun_seat, when_orphaned
 from rlcore.errors import RunError
 from rlcore.heap import tune_memory
+from rlcore.signals import STOP_SIGNALS
 from trainer.distributed.seat import Seat
 
 # torchrun signals a host's ranks as soon as one fails, and rank 0 has yet to say what went wrong.
