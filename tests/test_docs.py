@@ -1,0 +1,79 @@
+"""The manual's commands run, its links lead somewhere, and its list of keys is current."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rl.cli import COMMANDS
+from tests.support.runs import rl
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def commands_of(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+        for line in block.replace("\\\n", " ").splitlines():
+            for command in line.split(" && "):
+                words = shlex.split(command, comments=True)
+                if words[:1] in (["rl"], ["scripts/rl"], ["cd"]):
+                    yield words
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/stages.md", "docs/checkpoints.md", "docs/data.md", "docs/rewards.md"]
+)
+def test_a_pages_commands_run_on_the_tiny_model(page, run, tiny_model, shared_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("configs", "examples"):
+        Path(folder).symlink_to(ROOT / folder)
+    shutil.copy(run.config, "run.toml")
+    small = [
+        "--max-steps",
+        2,
+        "--orchestrator.batch-size",
+        8,
+        "--orchestrator.client.base-url",
+        shared_server,
+    ]
+    small += ["--orchestrator.sampling.max-tokens", 4, "--orchestrator.seq-len", 400]
+    # `--step best` needs a held-out reward.
+    small += ["--eval.interval", 2] if "checkpoints" in page else []
+    commands = list(commands_of(ROOT / page))
+    assert commands
+    for program, *words in commands:
+        if program == "cd":
+            monkeypatch.chdir(words[0])
+        elif words[0] == "stage":
+            rl(*words, *small).succeeded()
+        elif words[0] in COMMANDS:
+            rl(*words).succeeded()
+        else:
+            rl(*words, *small, "--model-name", tiny_model).succeeded()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_list_of_keys_is_current(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    script = runpy.run_path(ROOT / "scripts" / "config_docs.py")
+    assert script["PAGE"].read_text() == script["current_page"](), "Run scripts/config_docs.py."
