@@ -1,12 +1,7 @@
 """A buffer that mixes groups which were trained before into later batches.
 
-The run needs one call: `release(wanted)` in place of `sample_rollouts(wanted)`. Every buffer has it.
-
-- `Release.fresh` is what `sample_rollouts` gives. It is empty only if `Release.replayed` is too, and the two
-  together make up the batch's `wanted` groups.
-- `Release.replayed` train like any others, against their stored sampler logprobs. They are not draws: their
-  entries have the status `replayed`, not `trained`, so that whoever reads the rollout logs counts each draw
-  once, and they stay out of the `reward/` and `completion/` metrics. They do count in `policy_lag/max`.
+They train like any others, against their stored sampler logprobs, but are not draws: the rollout logs call
+them `replayed`, and they stay out of the `reward/` and `completion/` metrics.
 """
 
 import logging

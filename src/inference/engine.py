@@ -17,8 +17,8 @@ from inference.generation import Generation, Order, Piece
 from inference.runner import Context, Prediction
 from inference.sampling import Distribution, Sampling
 from inference.startup import LoadedModel, load_runner
-from policy.source import first_line
 from policy.tokenizer import load_tokenizer
+from rlcore.errors import first_line
 
 logger = logging.getLogger(__name__)
 

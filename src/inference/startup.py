@@ -17,9 +17,8 @@ from inference.runner import Context, Runner
 from inference.steering import Steering
 from policy.devices import pick_device
 from policy.loading import load_model
-from policy.source import first_line
 from policy.weights import WeightLayout, WeightReader
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 from rlcore.heap import return_freed_memory
 
 logger = logging.getLogger(__name__)

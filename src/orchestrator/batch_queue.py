@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from buffers.base import Buffer
 from orchestrator.batch import Batch, make_batch
+from orchestrator.concurrency import gather_or_cancel
 from orchestrator.config import OrchestratorConfig
 from orchestrator.failures import FailureWatch
 from orchestrator.rollouts import RolloutSampler
@@ -118,12 +119,7 @@ class BatchQueue:
 
     async def _sample_round(self, problems: dict[Draw, Problem], origin: Origin) -> list[Group]:
         """The groups in draw order, however they finish."""
-        tasks = [asyncio.create_task(self._sample_group(*item, origin)) for item in problems.items()]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        return await gather_or_cancel(self._sample_group(*item, origin) for item in problems.items())
 
     async def _sample_group(self, draw: Draw, problem: Problem, origin: Origin) -> Group:
         sampling = self._config.sampling

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from policy.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, first_line, read_json_object
-from rlcore.errors import UserError
+from policy.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
+from rlcore.errors import UserError, first_line
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # peft keeps gaining variants that change what the same tensors mean, so any other setting must be off.

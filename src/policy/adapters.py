@@ -1,15 +1,6 @@
 """LoRA training: a frozen model with a small trainable adapter on its linear layers.
 
-With `[trainer.lora]` (`LoraConfig | None`), the trainer uses an `Adapter` in five places:
-
-    adapter = Adapter(config.lora, source, device, seed)
-    adapter.model               for `load_model(source.path, device)`; only the adapter requires gradients
-    with adapter.as_started():  the same model is the KL reference, so it needs no copy (under `no_grad`)
-    adapter.snapshot()          for `snapshot_model(model)`; `adapter.snapshot()(folder)` for `write_weights`
-    adapter.load(folder)        for `load_weights(model, folder)`
-
-A resume needs the base model, so it cannot go on from the checkpoint alone. `require_peft()` is the check
-for a dry run. Everything else reads adapter folders through `load_model` and `WeightReader`, without peft.
+Only training needs peft: `load_model` and `WeightReader` read an adapter's folder without it.
 """
 
 import copy
@@ -37,11 +28,10 @@ from policy.source import (
     ModelSource,
     adapter_base,
     base_pin,
-    first_line,
     is_adapter,
 )
 from policy.weights import WeightLayout, write_folder
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 from rlcore.seeds import derive_seed
 
 # Mamba reads these layers' weights without calling the layers, so an adapter on them would never train.

@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from policy.source import first_line
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 
 # A folder of their own, because vLLM takes every safetensors file beside config.json for the model's.
 HEADS_FOLDER = "model_heads"

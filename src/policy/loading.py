@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from policy.adapter_files import StoredAdapter
-from policy.source import adapter_base, first_line, is_adapter
-from rlcore.errors import UserError
+from policy.source import adapter_base, is_adapter
+from rlcore.errors import UserError, first_line
 
 
 def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:

@@ -10,8 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from policy.source import first_line
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 
 
 class MappedWeights(Mapping[str, Tensor]):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.config import ModelConfig
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -216,8 +216,3 @@ def _fetch(name: str, revision: str | None) -> Path:
                 name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED, tqdm_class=Bar
             )
         )
-
-
-def first_line(error: BaseException) -> str:
-    """The gist of a library's error, whose message may run to pages."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from policy.source import adapter_base, first_line, is_adapter, read_json_object
-from rlcore.errors import UserError
+from policy.source import adapter_base, is_adapter, read_json_object
+from rlcore.errors import UserError, first_line
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 

@@ -23,11 +23,10 @@ from policy.source import (
     WEIGHTS_FILE,
     adapter_base,
     base_pin,
-    first_line,
     is_adapter,
     weight_files,
 )
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import select
 import signal
 import sys
 import threading
@@ -11,6 +10,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from rl.children import wait_for_end_of
 from rl.cli import prepare_process, survive_closed_pipes
 from rl.commands.train import start
 from rl.logs import capture_logs
@@ -53,7 +53,5 @@ def _train(args: Sequence[str]) -> tuple[int, dict[str, str]]:
 
 
 def _stop_with(parent: int) -> None:
-    # The pipe closes at once, unless a fork of the caller still holds it.
-    while not select.select([sys.stdin], [], [], 1.0)[0] and os.getppid() == parent:
-        pass
+    wait_for_end_of(parent)
     os.kill(os.getpid(), signal.SIGTERM)

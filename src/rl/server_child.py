@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -12,6 +11,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from rl.children import wait_for_end_of
 from rlcore.errors import UserError
 from rlcore.heap import collector_paused, tune_memory
 from rlcore.signals import STOP_SIGNALS
@@ -57,8 +57,6 @@ def _serve(orders: dict[str, Any]) -> int:
 
 
 def _exit_with(parent: int) -> None:
-    # The pipe closes at once, unless a fork of the launcher still holds it.
-    while not select.select([sys.stdin], [], [], 1.0)[0] and os.getppid() == parent:
-        pass
+    wait_for_end_of(parent)
     # This process leads a group of its own, which holds all that the server has started.
     os.killpg(os.getpid(), signal.SIGKILL)

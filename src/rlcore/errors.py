@@ -16,3 +16,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest of `known`, to append to a message, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose message may run to pages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -11,6 +11,7 @@ import typer
 
 from buffers.filters import Filter
 from rl.commands import buffer
+from rl.next_stage import filter_buffer, next_stage_args
 from rl.terminal import show
 from rlcore.errors import UserError
 
@@ -57,11 +58,9 @@ def stage(
     files = given.files or [inherit_config(earlier, given.overrides, trust_code=trust_code)]
 
     with tempfile.TemporaryDirectory() as scratch:
-        filtered = buffer.filter_buffer(str(path), Path(scratch) / "problems", conditions)
+        filtered = filter_buffer(str(path), Path(scratch) / "problems", conditions)
         kept = output_dir.expanduser() / "inputs" / digest(filtered.out)[:12] / "problems"
-        hand_over = read_layers(
-            [*buffer.next_stage_args(replace(filtered, out=kept))[1:], "--no-model.revision"]
-        )
+        hand_over = read_layers(next_stage_args(replace(filtered, out=kept))[1:])
         # Both hold the RL_* variables, which must not win over the hand-over's flags.
         flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
         layers = replace(given, files=files, overrides=[*hand_over.overrides, *flags])

@@ -2,6 +2,9 @@
 
 import importlib.metadata
 import os
+import platform
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +62,17 @@ def describe_machine(threads: Threads, workers: int) -> dict[str, str]:
         "trainer threads": threads.trainer,
         "server threads": threads.server,
     }
-    return {**versions, **{name: str(count) for name, count in counts.items()}}
+    return {**versions, "CPU": _cpu(), **{name: str(count) for name, count in counts.items()}}
+
+
+def _cpu() -> str:
+    """Kernels are chosen by maker and vector width, and a preempted job often comes back on another host."""
+    import torch
+
+    name = platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))[0]
+    return f"{name} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 @dataclass(frozen=True)

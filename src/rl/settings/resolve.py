@@ -31,9 +31,6 @@ class Layers:
     files: Sequence[Layer]
     overrides: Sequence[Layer]
 
-    def sets(self, key: Key) -> bool:
-        return any(has(layer.table, key) for layer in [*self.files, *self.overrides])
-
 
 @dataclass(frozen=True)
 class Settings:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import datasets
 
-from rlcore.errors import UserError, suggest
+from rlcore.errors import UserError, first_line, suggest
 from rlcore.tables.arrow_files import decode_json_exactly, write_parquet, write_rows
 from rlcore.tables.cache import cached_table, detached
 from rlcore.tables.csv_rows import read_csv_rows
@@ -99,7 +99,7 @@ def _open_saved(folder: Path) -> datasets.Dataset:
     try:
         saved = datasets.Dataset.load_from_disk(str(folder.resolve()), keep_in_memory=False)
     except Exception as error:
-        raise UserError(f"Cannot read the dataset in {folder}: {_first_line(error)}") from error
+        raise UserError(f"Cannot read the dataset in {folder}: {first_line(error)}") from error
     return detached(saved.data.table, saved._fingerprint, saved.info)
 
 
@@ -130,13 +130,9 @@ def _open_hub(name: str, split: str | None, subset: str | None) -> datasets.Data
         loaded = datasets.load_dataset(name, subset, split=split)
     except Exception as error:
         needs_subset = "Config name is missing" in str(error)
-        cause = " ".join(str(error).splitlines()[:2]) if needs_subset else _first_line(error)
+        cause = " ".join(str(error).splitlines()[:2]) if needs_subset else first_line(error)
         advice = " Choose one with --orchestrator.environment.args.dataset-subset." if needs_subset else ""
         raise UserError(
             f"{name} is no file or folder, and loading it from the hub failed: {cause}{advice}"
         ) from error
     return loaded if split else loaded[_choose_split(list(loaded), None, name)]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -208,3 +208,9 @@ def test_checkpoints_that_are_linked_to_another_disk_stay_there(run):
     assert sorted(path.name for path in disk.iterdir()) == ["previous", "step_1"]
     (aside,) = again.folder.glob("previous/*/checkpoints/step_2")
     assert aside.resolve().is_relative_to(disk) and (aside / "manifest.json").exists()
+
+
+def test_a_resume_on_another_kind_of_cpu_says_that_the_bits_may_differ(run, saved, monkeypatch):
+    assert "bits may differ" not in run("run", "--max-steps", 3, *RESUME[2:]).succeeded().output
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "ZVECTOR")
+    assert "with ZVECTOR, so the bits may differ" in run("run", *RESUME).succeeded().output
