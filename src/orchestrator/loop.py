@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from textwrap import indent
 
 from orchestrator.callbacks import Callbacks, RunControl
 from orchestrator.checkpoint.manager import SaveFailed
@@ -181,7 +182,7 @@ class Orchestrator:
             )
         )
         self.progress.evaluated_step, self.progress.eval_reward = step, evaluation.reward
-        logger.info("Evaluation at step %d: %s", step, evaluation.summary())
+        logger.info("Evaluation at step %d:\n%s", step, indent(evaluation.summary(), "  "))
         self._observer.on_evaluation(step, evaluation.metrics)
         self.callbacks.call("on_evaluation", self.control, dict(evaluation.metrics))
         return {**evaluation.metrics, "time/eval": time.perf_counter() - started}
