@@ -54,7 +54,7 @@ class Round:
 
     def attack(self, kills: int) -> bool:
         """One launch. Whether it reached the end."""
-        launches = lines(self.run / "history.jsonl")
+        launches = content(self.run / "history.jsonl")
         with self.launch(self.run) as process:
             while sum(self.tally[blow] for blow in BLOWS) < kills:
                 in_start_up = self.wait_for_a_moment(process, launches)
@@ -76,9 +76,10 @@ class Round:
             self.expect(process, 0)
             return True
 
-    def wait_for_a_moment(self, process, launches: int) -> bool:
+    def wait_for_a_moment(self, process, launches: bytes) -> bool:
         def is_training() -> bool:
-            return lines(self.run / "history.jsonl") > launches or process.poll() is not None
+            # Not by its length: a fresh start begins the file anew.
+            return content(self.run / "history.jsonl") not in (b"", launches) or process.poll() is not None
 
         if self.rng.random() < 0.15 and not is_training():
             time.sleep(self.rng.uniform(0, self.start_seconds))
@@ -98,11 +99,15 @@ class Round:
             sys.exit(f"rl exited with {process.returncode}:\n{self.log.read_text()}")
 
 
-def lines(path: Path) -> int:
+def content(path: Path) -> bytes:
     try:
-        return path.read_bytes().count(b"\n")
+        return path.read_bytes()
     except FileNotFoundError:
-        return 0
+        return b""
+
+
+def lines(path: Path) -> int:
+    return content(path).count(b"\n")
 
 
 def base_args(model_name: str | None, scratch: Path) -> list[str]:

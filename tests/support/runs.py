@@ -105,6 +105,9 @@ def fingerprint(folder, step):
     found = {
         name: path.read_bytes().replace(run_id, b"") for name, path in files.items() if name not in left_out
     }
+    # This checksum is of the buffer's Arrow file, in which a held group names the run.
+    if "buffer/state.json" in found:
+        found["buffer/state.json"] = json.loads(found["buffer/state.json"]) | {"_fingerprint": None}
     found |= {f"rollouts/{path.name}": path.read_bytes() for path in folder.glob("rollouts/*.jsonl")}
     found["final model"] = [path.read_bytes() for path in sorted(folder.glob("model/*.safetensors"))]
     found["metrics"] = [
