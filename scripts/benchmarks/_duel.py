@@ -1,6 +1,5 @@
 """The same work here and in TRL's GRPOTrainer, one after the other, each in processes of its own."""
 
-import asyncio
 import json
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -16,6 +16,7 @@ import psutil
 from benchmarks._figures import meets, spread
 
 from buffers.factory import build_buffer
+from orchestrator.environments.calls import call_and_wait
 from orchestrator.environments.loading import load_task
 from rl.settings.resolve import resolve_settings
 from rlcore.records import Origin
@@ -105,7 +106,10 @@ def _describe_work(args: Sequence[str]) -> dict:
             config.max_steps * settings.batch_size // settings.rollouts_per_example
         )
         rows = [
-            {"prompt": asyncio.run(task.environment(each).messages(each)), "answer": each.answer}
+            {
+                "prompt": call_and_wait(partial(task.environment(each).messages, each), 60),
+                "answer": each.answer,
+            }
             for each in problems
         ]
     return {
