@@ -26,6 +26,24 @@ def project_into(out: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def project(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, for use inside an autograd function."""
+    # Detached, or autograd would take the result for a view, which models may not change in place.
+    return (_project(inputs, weight) if _suits(weight) and inputs.numel() else inputs @ weight.T).detach()
+
+
+def input_gradient(by_product: Tensor, weight: Tensor) -> Tensor:
+    return project(by_product, weight.T)
+
+
+def weight_gradient(by_product: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    by_rows, rows = by_product.reshape(-1, weight.shape[0]), inputs.reshape(-1, weight.shape[1])
+    if not _suits(weight) or not len(rows):
+        return by_rows.T @ rows
+    # With a third dimension, torch transposes on all its threads.
+    return _project(by_rows.T[None].contiguous()[0], rows.contiguous().T)
+
+
 def _suits(weight: Tensor) -> bool:
     return weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and _has_kernels()
 
@@ -35,14 +53,14 @@ def _has_kernels() -> bool:
     """The operators are private, and not in every build."""
     square = torch.ones(2, 2)
     try:
-        _weight_gradient(square, _project(square, square), square)
+        _project(square, square.T)
     except (AttributeError, RuntimeError):
         return False
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if not inputs.numel() or torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu"):
         return nn.Linear.forward(layer, inputs)
     product: Tensor = _Product.apply(inputs, layer.weight)  # type: ignore[no-untyped-call]
     return product if layer.bias is None else product + layer.bias
@@ -53,24 +71,17 @@ def _project(inputs: Tensor, weight: Tensor) -> Tensor:
     return product
 
 
-def _weight_gradient(by_product: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    rows = [each.reshape(-1, each.shape[-1]).to_mkldnn() for each in (by_product, inputs)]
-    gradient: Tensor = torch.ops.aten.mkldnn_linear_backward_weights(*rows, weight, False)[0]
-    return gradient
-
-
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         # A frozen layer, as under an adapter, need not keep its inputs.
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        # Detached, or autograd would take the result for a view, which models may not change in place.
-        return _project(inputs, weight).detach()
+        return project(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         return (
-            _project(by_product, weight.T) if ctx.needs_input_grad[0] else None,
-            _weight_gradient(by_product, inputs, weight) if ctx.needs_input_grad[1] else None,
+            input_gradient(by_product, weight) if ctx.needs_input_grad[0] else None,
+            weight_gradient(by_product, inputs, weight) if ctx.needs_input_grad[1] else None,
         )

@@ -67,14 +67,13 @@ class Head:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def _chunks(self, states: Tensor) -> list[slice]:
-        """Row ranges of about equal size, which the workspace is made to fit."""
+        """Row ranges that fit the workspace. The last, which is not computed again, is a full one."""
         count = len(states)
         vocabulary = states.shape[1] if self.linear is None else self.linear.out_features
         most = max(CHUNK_LOGITS[states.device.type] // vocabulary, 1)
         if self._workspace.shape[1:] != (most, vocabulary):
             self._workspace = states.new_empty(2, most, vocabulary)
-        pieces = -(-count // most)
-        return [slice(count * piece // pieces, count * (piece + 1) // pieces) for piece in range(pieces)]
+        return [slice(max(stop - most, 0), stop) for stop in reversed(range(count, 0, -most))]
 
     def _distributions(self, states: Tensor, temperatures: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Logprobs and probabilities, both in the workspace, and the log of each row's normaliser."""

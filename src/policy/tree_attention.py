@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from policy.tree import Tree
 
-BLOCK_NODES = {"cpu": 2048, "cuda": 1024}
+BLOCK_NODES = {"cpu": 128, "cuda": 1024}
 """A tree up to this size is one block, and takes an ordinary mask."""
 
 
@@ -38,13 +38,14 @@ class BlockwiseMask(Tensor):
     _depths: Tensor
     _ends: Tensor
     _window: int | None
+    _biases: list[Tensor]
 
     @classmethod
     def of(cls, tree: Tree, block_nodes: int, device: torch.device, window: int | None) -> "BlockwiseMask":
         size = len(tree.depths)
         mask = torch.full((), math.nan, device=device).expand(1, 1, size, size).as_subclass(cls)
         mask._depths, mask._ends, mask._window = tree.depths.to(device), tree.subtree_ends.to(device), window
-        mask._blocks = []
+        mask._blocks, mask._biases = [], []
         for start in range(0, size, block_nodes):
             stop = min(start + block_nodes, size)
             above = tree.subtree_ends[:start] > start
@@ -69,6 +70,12 @@ class BlockwiseMask(Tensor):
             return func(*args, **options)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]) -> Tensor:
+        if _suits_cpu_kernel(query, key, value, options):
+            if not self._biases:
+                self._biases = [torch.where(self._visible(block), 0.0, -math.inf) for block in self._blocks]
+            arguments = (query, key, value, self._blocks, self._biases, options.get("scale"))
+            output: Tensor = _CpuAttention.apply(*arguments)  # type: ignore[no-untyped-call]
+            return output
         outputs = []
         queries = query.split([block.nodes.stop - block.nodes.start for block in self._blocks], dim=2)
         for block, own in zip(self._blocks, queries, strict=True):
@@ -82,10 +89,81 @@ class BlockwiseMask(Tensor):
     def _attend_block(
         self, block: _Block, options: Mapping[str, Any], query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
+        keys, values = key.index_select(2, block.seen), value.index_select(2, block.seen)
+        return scaled_dot_product_attention(query, keys, values, attn_mask=self._visible(block), **options)
+
+    def _visible(self, block: _Block) -> Tensor:
         seen = block.seen
-        nodes = seen[-query.shape[2] :, None]
+        nodes = seen[block.nodes.start - block.nodes.stop :, None]
         visible = (seen <= nodes) & (nodes < self._ends[seen])
         if self._window is not None:
             visible &= self._depths[seen] > self._depths[nodes] - self._window
-        keys, values = key.index_select(2, seen), value.index_select(2, seen)
-        return scaled_dot_product_attention(query, keys, values, attn_mask=visible[None, None], **options)
+        return visible[None, None]
+
+
+def _suits_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]) -> bool:
+    return (
+        query.is_cpu
+        and query.shape == key.shape == value.shape
+        and all(each.dtype == torch.float32 and each.stride(-1) == 1 for each in (query, key, value))
+        and not torch.is_autocast_enabled("cpu")
+        and not any(setting for name, setting in options.items() if name != "scale")
+    )
+
+
+class _CpuAttention(torch.autograd.Function):
+    """Calls the kernel's own backward pass, so that no block is computed again, nor its keys kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: Sequence[_Block],
+        biases: Sequence[Tensor],
+        scale: float | None,
+    ) -> Tensor:
+        # With the heads of a node side by side, as the model's next layer wants them.
+        output = torch.empty_like(query.transpose(1, 2), memory_format=torch.contiguous_format).transpose(
+            1, 2
+        )
+        normalisers = []
+        for block, bias in zip(blocks, biases, strict=True):
+            output[:, :, block.nodes], normaliser = (
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    *_inputs_of(block, query, key, value), attn_mask=bias, scale=scale
+                )
+            )
+            normalisers.append(normaliser)
+        ctx.save_for_backward(query, key, value, output, *normalisers)
+        ctx.blocks, ctx.biases, ctx.scale = blocks, biases, scale
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, by_output: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, *normalisers = ctx.saved_tensors
+        by_query, by_key, by_value = (
+            each.new_zeros(each.transpose(1, 2).shape) for each in (query, key, value)
+        )
+        for block, bias, normaliser in zip(ctx.blocks, ctx.biases, normalisers, strict=True):
+            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                by_output[:, :, block.nodes],
+                *_inputs_of(block, query, key, value),
+                output[:, :, block.nodes],
+                normaliser,
+                dropout_p=0.0,
+                is_causal=False,
+                attn_mask=bias,
+                scale=ctx.scale,
+            )
+            by_query[:, block.nodes] = parts[0].transpose(1, 2)
+            by_key.index_add_(1, block.seen, parts[1].transpose(1, 2))
+            by_value.index_add_(1, block.seen, parts[2].transpose(1, 2))
+        return *(each.transpose(1, 2) for each in (by_query, by_key, by_value)), None, None, None
+
+
+def _inputs_of(block: _Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if len(block.seen) == block.nodes.stop:  # It sees all that comes before it, as in a shared prompt.
+        return query[:, :, block.nodes], key[:, :, : block.nodes.stop], value[:, :, : block.nodes.stop]
+    return query[:, :, block.nodes], key.index_select(2, block.seen), value.index_select(2, block.seen)

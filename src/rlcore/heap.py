@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
+LARGEST_REUSED_BYTES = 32 << 20
+"""glibc maps a larger allocation anew each time, whatever it is told."""
 
 
 def tune_memory() -> None:
@@ -18,7 +20,7 @@ def tune_memory() -> None:
     with suppress(OSError, AttributeError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_ARENA_MAX, 1)  # A thread's own arena is unmapped when it empties, whatever the threshold.
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_MMAP_THRESHOLD, LARGEST_REUSED_BYTES)
         mallopt(_TRIM_THRESHOLD, 1 << 30)
 
 

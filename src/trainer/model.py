@@ -12,6 +12,7 @@ from torch import nn
 from policy.adapters import Adapter
 from policy.blocks import checkpoint_activations
 from policy.heads import Heads
+from policy.lean import slim_layers
 from policy.linear import speed_up_linears
 from policy.loading import load_model
 from policy.scorer import Scorer
@@ -110,6 +111,8 @@ class TrainedModel:
     def _place(self, scorer: Scorer) -> Scorer:
         self._team.place(scorer.model, self._device, self._dtype)
         speed_up_linears(scorer.model, but=scorer.head.linear)
+        if self._device.type == "cpu" and self._dtype == torch.float32:
+            slim_layers(scorer.model)
         scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
         scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.size > 1)
         if scorer.is_sharded:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from policy.shards import fill, is_sharded, own_rows
 from rlcore.errors import UserError
+from rlcore.heap import LARGEST_REUSED_BYTES
 from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from trainer.config import OptimizerConfig
 from trainer.team import ALONE, Team
@@ -27,39 +28,50 @@ class Optimizer:
         """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel."""
         self._config, self._team = config, team
         self._state: dict[str, Tensor] = {}
-        self._whole_gradients: list[Tensor] = []
+        self._whole: list[Tensor] = []
         self._shard_gradients: list[Tensor] = []
         states = {}
         for name, parameter in parameters.items():
             if not parameter.requires_grad:
                 continue
-            # The gradients live as long as the run: mapping them anew costs more than the update itself.
-            parameter.grad = torch.zeros_like(parameter)
             # Made now, not at the first update, so that there is always a layout to hold a checkpoint to.
             state = _fresh_state(config, parameter)
             self._state |= {f"{name}.{kind}": tensor for kind, tensor in state.items()}
             rows = own_rows(parameter)
-            rows.grad = own_rows(parameter.grad)
             states[rows] = {kind: own_rows(tensor) for kind, tensor in state.items()}
-            (self._shard_gradients if is_sharded(parameter) else self._whole_gradients).append(rows.grad)
-        self._gradients = self._whole_gradients + self._shard_gradients
+            if is_sharded(parameter):
+                parameter.grad = torch.zeros_like(parameter)
+                rows.grad = own_rows(parameter.grad)
+                self._shard_gradients.append(rows.grad)
+            else:
+                self._whole.append(parameter)
         self._inner = _build(config, list(states))
         self._inner.state.update(states)
 
     def zero_gradients(self) -> None:
-        torch._foreach_zero_(self._gradients)
+        """Small ones are let go: the first backward pass makes them anew, where its activations were."""
+        kept = list(self._shard_gradients)
+        for parameter in self._whole:
+            if parameter.nbytes < LARGEST_REUSED_BYTES:
+                parameter.grad = None
+            else:
+                kept.append(_dense_gradient(parameter))
+        if kept:
+            torch._foreach_zero_(kept)
 
     def finish_gradient(self) -> float:
         """Sum what FSDP has not summed over the ranks, and return the whole gradient's norm."""
-        self._team.add_up(self._whole_gradients)
+        gradients = [_dense_gradient(parameter) for parameter in self._whole]
+        self._team.add_up(gradients)
         # Rank 0's figure for what all hold, so that hosts which round differently still decide alike.
-        whole = _norm(self._whole_gradients) if self._team.rank == 0 else 0.0
+        whole = _norm(gradients) if self._team.rank == 0 else 0.0
         norms = self._team.gather(math.hypot(whole, _norm(self._shard_gradients)))
         return float(torch.tensor(math.hypot(*norms), dtype=torch.float64).float())
 
     def update(self, lr: float, gradient_norm: float) -> None:
         if 0 < self._config.max_norm < gradient_norm:
-            torch._foreach_mul_(self._gradients, self._config.max_norm / gradient_norm)
+            gradients = [*map(_dense_gradient, self._whole), *self._shard_gradients]
+            torch._foreach_mul_(gradients, self._config.max_norm / gradient_norm)
         self._inner.param_groups[0]["lr"] = lr
         self._inner.step()
 
@@ -110,6 +122,12 @@ class Optimizer:
             raise UserError(
                 f"Cannot read the optimizer state in {slot.state}: {error}. {_WAY_OUT}"
             ) from error
+
+
+def _dense_gradient(parameter: Tensor) -> Tensor:
+    """Zeros for a parameter that no pass reached, whose momentum and decay still apply."""
+    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+    return parameter.grad
 
 
 def _norm(gradients: list[Tensor]) -> float:

@@ -1,5 +1,6 @@
 """Cutting a step's traces into forward passes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from trainer.pieces import Piece
 
 # What a pass costs beyond its tokens, in tokens: reading the weights, adding to the gradient, launches.
 _PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
+# A CPU runs no faster on a tree above this size, so each further node is charged for the memory it takes.
+_AMPLE_NODES = {"cpu": 384, "cuda": math.inf}
+_MEMORY_CHARGE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,7 @@ class Packer:
     """The size of tree at which its attention costs as much as the rest of the model."""
     block_nodes: int | None = None
     """If set, a node attends to one path and one block at most, however large its tree."""
+    ample_nodes: float = math.inf
 
     @classmethod
     def for_model(
@@ -50,8 +55,10 @@ class Packer:
         config = model.config.get_text_config()
         attention_width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
-        overhead = _PASS_OVERHEAD[model.device.type]
-        return cls(max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity, block_nodes)
+        overhead, ample = _PASS_OVERHEAD[model.device.type], _AMPLE_NODES[model.device.type]
+        return cls(
+            max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
+        )
 
     def pack(self, pieces: Sequence[Piece]) -> Iterator[MicroBatch]:
         """Every piece once, in passes that depend on nothing but the pieces."""
@@ -102,7 +109,8 @@ class Packer:
         def cost(start: int, stop: int) -> float | None:
             nodes = len(pieces[start].inputs) + totals[stop] - totals[start + 1]
             keys = min(nodes, self.block_nodes + len(pieces[stop - 1].inputs)) if self.block_nodes else nodes
-            return nodes * (1 + keys / self.attention_parity) if nodes <= tree_size else None
+            memory = _MEMORY_CHARGE * max(nodes - self.ample_nodes, 0)
+            return nodes * (1 + keys / self.attention_parity) + memory if nodes <= tree_size else None
 
         return self._cheapest_cuts(pieces, cost)
 
