@@ -70,7 +70,8 @@ class Pass:
     def __init__(
         self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], device: torch.device
     ) -> None:
-        self._store, self._nodes, self._forks, self._device = store, nodes, forks, device
+        self._store, self._nodes, self._device = store, nodes, device
+        self._copies = _group_forks(forks, device)
         self._blocks = torch.tensor([node.block.table[-1] for node in nodes], device=device)
         self._offsets = torch.tensor([node.position % BLOCK_SIZE for node in nodes], device=device)
         self._buckets: dict[_Shape, list[_Bucket]] = {}
@@ -97,9 +98,9 @@ class Pass:
     def _write(self, layer: _LayerStore, key: Tensor, value: Tensor) -> None:
         layer.keys[self._blocks, :, :, self._offsets] = key
         layer.values[self._blocks, :, self._offsets] = value
-        for fork in self._forks:  # After the writes, since a fork may copy tokens of this pass.
-            layer.keys[fork.target, :, :, : fork.length] = layer.keys[fork.source, :, :, : fork.length]
-            layer.values[fork.target, :, : fork.length] = layer.values[fork.source, :, : fork.length]
+        for length, sources, targets in self._copies:  # After the writes, which a fork may copy.
+            for store in (layer.keys[:, :, :, :length], layer.values[:, :, :length]):
+                store.index_copy_(0, targets, store.index_select(0, sources))
 
     def _sort_into_buckets(self, shape: _Shape) -> list[_Bucket]:
         by_width = defaultdict(list)
@@ -128,6 +129,26 @@ class Pass:
         return _Bucket(
             torch.tensor(rows, device=self._device), key_rows.flatten(0, 2), value_rows.flatten(0, 1), unseen
         )
+
+
+def _group_forks(forks: Sequence[Fork], device: torch.device) -> list[tuple[int, Tensor, Tensor]]:
+    """Lengths, sources and targets of the forks that one copy can make, in the order to make them."""
+    groups: dict[tuple[int, int], list[Fork]] = defaultdict(list)
+    last_round: dict[int, int] = {}  # In which each block was written.
+    last_read: dict[int, int] = {}
+    for fork in forks:
+        after = (
+            last_round.get(fork.source, -1),
+            last_round.get(fork.target, -1),
+            last_read.get(fork.target, -1),
+        )
+        turn = last_round[fork.target] = max(after) + 1
+        last_read[fork.source] = max(turn, last_read.get(fork.source, 0))
+        groups[turn, fork.length].append(fork)
+    return [
+        (length, *torch.tensor([(fork.source, fork.target) for fork in group], device=device).T.contiguous())
+        for (_, length), group in sorted(groups.items())
+    ]
 
 
 def _attend(query: Tensor, layer: _LayerStore, bucket: _Bucket, cap: float | None) -> Tensor:

@@ -1,6 +1,6 @@
 """Stand-ins for the layers whose result for one row would depend on the rows around it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 _ACTIVATIONS: Any = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
 _VECTOR = 64  # A multiple of the floats that any CPU kernel takes in one turn of its loop.
 _GRAIN = 32768  # torch gives an elementwise kernel one thread for each this many elements.
+_SLAB_OUTPUTS = 4096
 
 
 class Linear(nn.Module):
@@ -21,30 +22,32 @@ class Linear(nn.Module):
         super().__init__()
         self._transposed = isinstance(layer, Conv1D)
         self.bias = layer.bias
-        self.weight = self._convert(layer.weight.detach())
+        self._parts = list(self._convert(layer.weight.detach()))
 
     def load(self, weight: Tensor) -> None:
         """Copy in `weight`, laid out as in the stock layer. In place, or the heap would grow with holes."""
-        self.weight.copy_(self._convert(weight.float()))
+        for part, new in zip(self._parts, self._convert(weight.float()), strict=True):
+            part.copy_(new)
 
-    def _convert(self, weight: Tensor) -> Tensor:
+    def _convert(self, weight: Tensor) -> Iterator[Tensor]:
         return self._prepare((weight.T if self._transposed else weight).contiguous())
 
-    def _prepare(self, weight: Tensor) -> Tensor:
+    def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
         raise NotImplementedError
 
 
 class PackedLinear(Linear):
     """oneDNN's kernel on packed weights: the fastest for few rows, and on most CPUs blind to their number."""
 
-    def _prepare(self, weight: Tensor) -> Tensor:
-        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-        return packed
+    def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
+        # In slabs, so that an update needs no temporary of the vocabulary's size.
+        for slab in weight.split(_SLAB_OUTPUTS):
+            yield torch.ops.mkldnn._reorder_linear_weight(slab, 32)
 
     @property
     def max_rows(self) -> int:
         """Calls stay within the sizes that `is_invariant` can afford to try."""
-        return 512 if self.weight.shape[0] <= 32768 else 64
+        return 512 if len(self._parts) * _SLAB_OUTPUTS <= 32768 else 64
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.numel() <= self.max_rows * inputs.shape[-1]:
@@ -56,11 +59,13 @@ class PackedLinear(Linear):
         if inputs.numel() == inputs.shape[-1]:
             # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
             return self._multiply(inputs.flatten().repeat(2, 1))[0].view(*inputs.shape[:-1], -1)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-        return product
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        products = [multiply(inputs, slab, None, "none", [], "") for slab in self._parts]
+        product: Tensor = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+        return product if self.bias is None else product.add_(self.bias)
 
     def is_invariant(self) -> bool:
-        rows = torch.randn(self.max_rows, self.weight.shape[1], generator=torch.Generator().manual_seed(0))
+        rows = torch.randn(self.max_rows, self._parts[0].shape[1], generator=torch.Generator().manual_seed(0))
         together = self(rows)
         counts = [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
         return all(torch.equal(self(rows[-count:]), together[-count:]) for count in counts)
@@ -69,11 +74,11 @@ class PackedLinear(Linear):
 class TiledLinear(Linear):
     """The device's ordinary kernel, always called with the same number of rows."""
 
-    def _prepare(self, weight: Tensor) -> Tensor:
-        return weight
+    def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
+        yield weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _in_tiles(lambda tile: F.linear(tile, self.weight, self.bias), inputs)
+        return _in_tiles(lambda tile: F.linear(tile, self._parts[0], self.bias), inputs)
 
 
 def make_invariant(model: nn.Module) -> dict[str, Linear]:
