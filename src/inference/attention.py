@@ -145,10 +145,11 @@ def _group_forks(forks: Sequence[Fork], device: torch.device) -> list[tuple[int,
         turn = last_round[fork.target] = max(after) + 1
         last_read[fork.source] = max(turn, last_read.get(fork.source, 0))
         groups[turn, fork.length].append(fork)
-    return [
-        (length, *torch.tensor([(fork.source, fork.target) for fork in group], device=device).T.contiguous())
-        for (_, length), group in sorted(groups.items())
-    ]
+    copies = []
+    for (_, length), group in sorted(groups.items()):
+        pairs = torch.tensor([(fork.source, fork.target) for fork in group], device=device)
+        copies.append((length, pairs[:, 0], pairs[:, 1]))
+    return copies
 
 
 def _attend(query: Tensor, layer: _LayerStore, bucket: _Bucket, cap: float | None) -> Tensor:

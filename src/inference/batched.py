@@ -55,6 +55,10 @@ class BlockModel:
         for name, layer in self._linears.items():
             layer.load(weights[name])
 
+    def release(self) -> None:
+        for layer in self._linears.values():
+            layer.release()
+
 
 class _Plan:
     """The tokens of the next pass, and who waits for the logits after which."""
@@ -111,6 +115,11 @@ class BatchedRunner:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._clear()
         self._model.load(weights)
+
+    def release(self) -> None:
+        self._store = BlockStore(self._store.blocks)
+        self._clear()
+        self._model.release()
 
     def _clear(self) -> None:
         self._tree = PrefixTree(self._store.blocks)

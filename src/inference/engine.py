@@ -4,9 +4,10 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from inference.sampling import Distribution, Sampling
 from inference.startup import LoadedModel, load_runner
 from policy.tokenizer import load_tokenizer
 from rlcore.errors import first_line
+from rlcore.heap import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +47,10 @@ class Job:
 
 
 @dataclass(frozen=True)
-class _Update:
-    folder: Path
-    version: str
+class _Task:
+    """Runs while no sequence does. It raises `ApiError` only if it has changed nothing."""
+
+    run: Callable[[], None]
     done: Future[None]
 
     def fail(self, error: ApiError) -> None:
@@ -77,8 +80,10 @@ class Engine:
         self.weight_version: str | None = None
         self.failure: ApiError | None = None
         self._config = config
+        self._folder: Path | None = None
+        self._is_asleep = False
         self._changed = threading.Condition()
-        self._queue: deque[_Choice | _Update] = deque()
+        self._queue: deque[_Choice | _Task] = deque()
         self._running: dict[Context, _Running] = {}
         loaded: Future[LoadedModel] = Future()
         self._thread = threading.Thread(target=self._main, args=(path, loaded), name="engine", daemon=True)
@@ -90,10 +95,11 @@ class Engine:
 
     def update_weights(self, folder: Path, version: str) -> Future[None]:
         """Earlier requests finish on the old weights, and later ones wait for the new."""
-        update = _Update(folder, version, Future())
-        update.done.set_running_or_notify_cancel()
-        self._enqueue([update])
-        return update.done
+        return self._schedule(partial(self._update, folder, version))
+
+    def sleep(self) -> Future[None]:
+        """Give memory back until the next update. A request before that reads the last update again."""
+        return self._schedule(self._sleep)
 
     def close(self) -> None:
         with self._changed:
@@ -101,7 +107,13 @@ class Engine:
             self._changed.notify()
         self._thread.join(_STOP_SECONDS)
 
-    def _enqueue(self, work: Sequence[_Choice | _Update]) -> None:
+    def _schedule(self, run: Callable[[], None]) -> Future[None]:
+        task = _Task(run, Future())
+        task.done.set_running_or_notify_cancel()
+        self._enqueue([task])
+        return task.done
+
+    def _enqueue(self, work: Sequence[_Choice | _Task]) -> None:
         with self._changed:
             if self.failure is not None:
                 work[0].fail(self.failure)
@@ -148,7 +160,7 @@ class Engine:
             elif self._running:
                 return
             else:
-                self._update(work)
+                self._perform(work)
             self._queue.popleft()
 
     def _start(self, choice: _Choice) -> None:
@@ -158,22 +170,41 @@ class Engine:
             message = f"The request is for weight version {job.weight_version}, but the server holds {held}."
             job.fail(ApiError(409, message, param="weight_version", code="weight_version_mismatch"))
         if not job.cancelled.is_set():
+            if self._is_asleep and self._folder is not None:
+                self._load(self.model.reader.read(self._folder))
             generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
             self._running[generation.context] = _Running(job, generation)
 
-    def _update(self, update: _Update) -> None:
+    def _perform(self, task: _Task) -> None:
+        # Only after `run` has returned, so that files are unmapped before the caller may delete them.
         try:
-            weights = self.model.reader.read(update.folder)
-            heads = self.model.steering.read(update.folder)
+            task.run()
+        except ApiError as error:
+            task.fail(error.with_traceback(None))
+        else:
+            task.done.set_result(None)
+
+    def _update(self, folder: Path, version: str) -> None:
+        try:
+            weights = self.model.reader.read(folder)
+            heads = self.model.steering.read(folder)
         except Exception as error:
-            update.fail(ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path"))
-            return
+            raise ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path") from None
         # A failure from here on stops the engine, so that a mixture of versions is never served.
-        self.model.runner.load(weights)
+        self._load(weights)
         self.model.steering.use(heads)
-        del weights  # Unmaps the files before the caller hears that it may delete them.
-        self.weight_version = update.version
-        update.done.set_result(None)
+        self._folder, self.weight_version = folder, version
+
+    def _load(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self.model.runner.load(weights)
+        self._is_asleep = False
+
+    def _sleep(self) -> None:
+        if self._folder is None:
+            raise ApiError(409, "The server can sleep only after a weight update, from which it would wake.")
+        self._is_asleep = True
+        self.model.runner.release()
+        return_freed_memory()
 
     def _step(self) -> None:
         runner = self.model.runner

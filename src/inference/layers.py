@@ -26,8 +26,14 @@ class Linear(nn.Module):
 
     def load(self, weight: Tensor) -> None:
         """Copy in `weight`, laid out as in the stock layer. In place, or the heap would grow with holes."""
+        if not self._parts:
+            self._parts = list(self._convert(weight.float()))
+            return
         for part, new in zip(self._parts, self._convert(weight.float()), strict=True):
             part.copy_(new)
+
+    def release(self) -> None:
+        """The weight is not needed until the next `load`."""
 
     def _convert(self, weight: Tensor) -> Iterator[Tensor]:
         return self._prepare((weight.T if self._transposed else weight).contiguous())
@@ -43,6 +49,9 @@ class PackedLinear(Linear):
         # In slabs, so that an update needs no temporary of the vocabulary's size.
         for slab in weight.split(_SLAB_OUTPUTS):
             yield torch.ops.mkldnn._reorder_linear_weight(slab, 32)
+
+    def release(self) -> None:
+        self._parts = []
 
     @property
     def max_rows(self) -> int:

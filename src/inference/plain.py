@@ -56,3 +56,6 @@ class PlainRunner:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in named_weights(self._model).items():
             tensor.copy_(weights[name])
+
+    def release(self) -> None:
+        """It has no cache, and its weights are the stock model's."""

@@ -36,3 +36,6 @@ class Runner(Protocol):
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in new weights, while no context is open, and drop all that the old ones computed."""
+
+    def release(self) -> None:
+        """Let go of what memory it can, while no context is open. `load` comes next."""

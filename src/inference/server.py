@@ -45,6 +45,7 @@ def create_app(source: ModelSource, config: InferenceConfig, *, token: str | Non
     app.add_route("/v1/completions", routes.completions, methods=["POST"])
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/update_weights", routes.update_weights, methods=["POST"])
+    app.add_route("/sleep", routes.sleep, methods=["POST"])
     for kind in (ApiError, UserError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
@@ -106,16 +107,24 @@ class _Routes:
         return await self._complete(request, ChatRequest.parse(await request.body()))
 
     async def update_weights(self, request: Request) -> Response:
+        self._authorize(request)
+        update = WeightUpdate.parse(await request.body())
+        await asyncio.wrap_future(self._engine.update_weights(Path(update.path), update.version))
+        return JSONResponse({"status": "ok", "weight_version": update.version})
+
+    async def sleep(self, request: Request) -> Response:
+        self._authorize(request)
+        await asyncio.wrap_future(self._engine.sleep())
+        return JSONResponse({"status": "ok"})
+
+    def _authorize(self, request: Request) -> None:
         if not self._token:
             raise ApiError(
                 401, "This server takes no weight updates: it was started without RL_SERVER_TOKEN."
             )
         offered = request.headers.get("authorization", "").encode("latin-1")
         if not secrets.compare_digest(offered, f"Bearer {self._token}".encode()):
-            raise ApiError(401, "A weight update needs the server's token.", code="invalid_api_key")
-        update = WeightUpdate.parse(await request.body())
-        await asyncio.wrap_future(self._engine.update_weights(Path(update.path), update.version))
-        return JSONResponse({"status": "ok", "weight_version": update.version})
+            raise ApiError(401, "This route needs the server's token.", code="invalid_api_key")
 
     async def _complete(self, request: Request, body: SamplingRequest) -> Response:
         if body.model not in (None, self._name):

@@ -20,6 +20,9 @@ from rlcore.plugins import describe_error
 from trainer.errors import StepCancelled, StepFailed
 from trainer.trainer import Trainer
 
+# Taking memory again costs as much as training on a hundred tokens or so, whatever the model's size.
+LONG_TURN_TOKENS = 2048
+
 
 class TrainerBroken(RunError):
     """The trainer failed or hangs in mid-step, so its state must not be saved."""
@@ -27,9 +30,20 @@ class TrainerBroken(RunError):
 
 class Learner:
     def __init__(
-        self, trainer: Trainer, client: InferenceClient | None, scratch: Path, *, threads: int, timeout: float
+        self,
+        trainer: Trainer,
+        client: InferenceClient | None,
+        scratch: Path,
+        *,
+        threads: int,
+        timeout: float,
+        takes_turns: bool = False,
     ) -> None:
-        """`client` is None in a run that never samples."""
+        """`client` is None in a run that never samples.
+
+        With `takes_turns`, the trainer and the embedded server share one memory, and never work at once.
+        """
+        self._takes_turns = takes_turns
         self._trainer = trainer
         self._client = client
         self._scratch = scratch
@@ -44,10 +58,18 @@ class Learner:
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
 
+    async def make_room(self, batch: Batch) -> None:
+        """Call it before `start_step`."""
+        if self._client is not None and self._is_long_turn(batch):
+            for replica in self._client.replicas:
+                await replica.sleep()
+
     def start_step(self, batch: Batch) -> Future[dict[str, float]]:
         def train() -> dict[str, float]:
             started = time.perf_counter()
             metrics = self._trainer.step(batch.samples, batch.step, self._cancelled)
+            if self._is_long_turn(batch):
+                self._trainer.release_memory()
             return {**metrics, "time/train": time.perf_counter() - started}
 
         return self._worker.submit(train)
@@ -108,6 +130,10 @@ class Learner:
 
     def close(self) -> None:
         self._worker.close()
+
+    def _is_long_turn(self, batch: Batch) -> bool:
+        tokens = sum(sample.rollout.sampled_tokens for sample in batch.samples)
+        return self._takes_turns and tokens >= LONG_TURN_TOKENS
 
     async def _write(self, write: Callable[[Path], None], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -96,6 +96,7 @@ class Orchestrator:
         if self._next_batch <= self._horizon(step):
             with self._tolerate_past_the_end():
                 await self._publish()
+        await self.learner.make_room(self.source.batches[0])
         training = self.learner.start_step(self.source.batches[0])
         sampled = False
         try:

@@ -11,14 +11,20 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from policy.linear import input_gradient, project, weight_gradient
 
+_WHAT_CODE_DOES = ("co_code", "co_names", "co_consts")
+
 
 def slim_layers(model: nn.Module) -> None:
     """For a model that computes in float32 on a CPU."""
     for module in model.modules():
         if _computes_as(module, LlamaRMSNorm):
             vars(module)["forward"] = partial(_normalize, module)
-        elif _computes_as(module, LlamaMLP) and _is_plain_swiglu(module):
+        elif _is_swiglu(module) and _is_plain_matrix(module.down_proj):
             vars(module)["forward"] = partial(_swiglu, module)
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    return _computes_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
 
 
 def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
@@ -27,12 +33,8 @@ def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
     return all(getattr(theirs, part, None) == getattr(ours, part) for part in _WHAT_CODE_DOES)
 
 
-_WHAT_CODE_DOES = ("co_code", "co_names", "co_consts")
-
-
-def _is_plain_swiglu(mlp: Any) -> bool:
-    is_plain = type(mlp.down_proj) is nn.Linear and mlp.down_proj.bias is None
-    return is_plain and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
+def _is_plain_matrix(layer: Any) -> bool:
+    return type(layer) is nn.Linear and layer.bias is None
 
 
 def _normalize(norm: Any, states: Tensor) -> Any:

@@ -54,6 +54,9 @@ class Head:
         """
         return Scores(*_ChunkedScores.apply(states, self, targets))  # type: ignore[no-untyped-call]
 
+    def drop_workspace(self) -> None:
+        self._workspace, self._holds = torch.empty(2, 0, 0), None
+
     def _logits(self, states: Tensor, out: Tensor) -> Tensor:
         if self.linear is None:
             # A model may rule tokens out with minus infinity, and 0 times that is not a number.

@@ -59,6 +59,10 @@ class Optimizer:
         if kept:
             torch._foreach_zero_(kept)
 
+    def drop_gradients(self) -> None:
+        for parameter in self._whole:
+            parameter.grad = None
+
     def finish_gradient(self) -> float:
         """Sum what FSDP has not summed over the ranks, and return the whole gradient's norm."""
         gradients = [_dense_gradient(parameter) for parameter in self._whole]

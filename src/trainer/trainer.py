@@ -13,6 +13,7 @@ from torch import nn
 from policy.logprobs import Targets
 from policy.source import ModelSource
 from policy.tree import build_rows
+from rlcore.heap import return_freed_memory
 from rlcore.records import Sample
 from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
@@ -115,6 +116,12 @@ class Trainer:
             torch.tensor(sampled, device=device),
         )
         return scorer.head.score(states, targets).logprobs.tolist()
+
+    def release_memory(self) -> None:
+        """Give the system what only a step needs."""
+        self._optimizer.drop_gradients()
+        self._trained.scorer.head.drop_workspace()
+        return_freed_memory()
 
     def write_weights(self, folder: Path) -> None:
         """The hand-over to an inference server."""

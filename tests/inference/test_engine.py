@@ -164,6 +164,17 @@ def test_tiles_stand_in_where_the_packed_kernel_is_not_invariant(tmp_path, monke
         assert_matches_forward_pass(new, orders[:2], sample(engine, orders[:2]))
 
 
+def test_a_layer_packed_in_slabs_is_right_before_and_after_an_update(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "_SLAB_OUTPUTS", 24)
+    first, second = (build(tmp_path / str(seed), "llama", seed) for seed in (0, 1))
+    orders = crowd()[:4]
+    with start(first) as engine:
+        assert isinstance(engine.model.runner, BatchedRunner)
+        assert_matches_forward_pass(first, orders, sample(engine, orders))
+        engine.update_weights(second, "1").result(60)
+        assert_matches_forward_pass(second, orders, sample(engine, orders))
+
+
 def test_a_later_turn_reuses_sampled_tokens_and_gets_the_same_bits(tmp_path):
     path, first = build(tmp_path, "llama"), Order(prompt(50), 0, 30)
     with start(path) as engine:

@@ -46,3 +46,14 @@ def test_an_impossible_token_is_never_drawn(uniform):
 def test_logits_that_are_not_numbers_are_refused(bad):
     with pytest.raises(FloatingPointError):
         Distribution(torch.tensor([0, 1, bad]), Sampling())
+
+
+def test_a_draw_over_a_large_vocabulary_inverts_the_running_sum():
+    logits = torch.randn(1700, generator=torch.Generator().manual_seed(0)) * 3
+    logits[:600] = logits[1020:1030] = logits[-200:] = -math.inf
+    distribution, logprobs = Distribution(logits, Sampling()), logits.double().log_softmax(0)
+    ends = logprobs.exp().cumsum(0)
+    for uniform in [*(step / 500 for step in range(500)), 1 - 2**-53]:
+        token = distribution.draw(uniform)
+        assert ends[token.id - 1] - 1e-6 < 1 - uniform <= ends[token.id] + 1e-6
+        assert token.logprob == pytest.approx(logprobs[token.id].item(), abs=1e-5)

@@ -263,6 +263,30 @@ def test_an_update_needs_the_token(server, tiny_model, other_model):
         assert [served.update(other_model, token=token)[0] for token in (None, "", "None")] == [401] * 3
 
 
+def test_a_sleeping_server_wakes_to_the_same_bits_by_an_update_or_a_request(tiny_model, other_model):
+    with serving(tiny_model) as served:
+        first = served.complete()
+        assert served.call("/sleep", {}, "test-token")[0] == 409
+        served.update(other_model)
+        second = served.complete()
+        assert served.call("/sleep", {}, "wrong")[0] == 401
+        assert served.call("/sleep", {}, "test-token")[0] == 200
+        assert served.engine.model.runner._store.bytes_per_block == 0
+        assert served.complete() == second != first
+        served.call("/sleep", {}, "test-token")
+        assert served.update(tiny_model / "absent")[0] == 400
+        assert served.update(tiny_model, "2")[0] == 200
+        assert served.complete() == first
+
+
+def test_a_server_whose_weights_vanish_as_it_sleeps_stops_answering(tiny_model, tmp_path):
+    with serving(tiny_model) as served:
+        served.update(build_model(tmp_path))
+        served.call("/sleep", {}, "test-token")
+        (tmp_path / "model.safetensors").unlink()
+        assert served.call("/v1/completions", {"prompt": [5]})[0] == served.call("/health")[0] == 503
+
+
 @pytest.mark.parametrize("damage", ["no folder", "truncated", "missing", "extra", "shape", "nan"])
 def test_a_failed_update_leaves_the_old_weights_whole(server, other_model, tmp_path, damage):
     weights, file = load_file(other_model / "model.safetensors"), tmp_path / "model.safetensors"

@@ -68,6 +68,7 @@ def test_blockwise_attention_gives_the_gradient_of_the_dense_mask(
     tmp_path, monkeypatch, architecture, block_nodes
 ):
     model, samples = build_model(tmp_path, architecture), [*make_batch(), *bushy(4)]
+    monkeypatch.setitem(BLOCK_NODES, "cpu", 10**6)
     dense = gradient(model, samples)
     monkeypatch.setitem(BLOCK_NODES, "cpu", block_nodes)
     build = Tree.attention_mask

@@ -64,3 +64,13 @@ def test_ranks_split_between_prompts_when_that_is_even():
     samples = [make_sample(make_trace([p] * 512, [c] * 16)) for c in range(8) for p in range(4)]
     shares = PACKER.split(pieces_of(samples), 2)
     assert [{piece.inputs[0] for piece in share} for share in shares] == [{0, 1}, {2, 3}]
+
+
+def test_a_pass_outgrows_the_ample_size_only_to_share_a_long_prompt():
+    def sizes(prompt, new):
+        pieces = pieces_of([make_sample(make_trace([0] * prompt, [1 + member] * new)) for member in range(8)])
+        packer = replace(PACKER, block_nodes=128, ample_nodes=384)
+        return [batch.layout.input_ids.numel() for batch in packer.pack(pieces)]
+
+    assert max(sizes(prompt=32, new=128)) < 384 + 128
+    assert sizes(prompt=512, new=16) == [512 + 8 * 15]

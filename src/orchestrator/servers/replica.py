@@ -111,6 +111,11 @@ class Replica:
                 raise WrongWeights
         return read_completion(answer)
 
+    async def sleep(self) -> None:
+        """For the embedded server. Only memory depends on it, so the next request may find any fault."""
+        with suppress(TimeoutError, Away, Unanswered, Refused):
+            await asyncio.wait_for(self._connection.post("/sleep"), HEARTBEAT_SECONDS)
+
     async def close(self) -> None:
         """Leave the server neither paused in mid-update, nor with adapters whose folders will be gone."""
         self._wanted = self._held

@@ -147,12 +147,25 @@ class Assembly:
         self, trainer: Trainer, sampling: Sampling | None, tokenizer: ChatTokenizer, step: int
     ) -> Learner:
         client, timeout = sampling.client if sampling else None, self.plan.config.orchestrator.step_timeout
-        learner = Learner(trainer, client, self.folder.scratch, threads=self.threads.trainer, timeout=timeout)
+        learner = Learner(
+            trainer,
+            client,
+            self.folder.scratch,
+            threads=self.threads.trainer,
+            timeout=timeout,
+            takes_turns=self._takes_turns(trainer),
+        )
         self.cleanup.callback(learner.close)
         if client is not None:
             await learner.publish(step)
             await self._check_servers(client, learner, tokenizer)
         return learner
+
+    def _takes_turns(self, trainer: Trainer) -> bool:
+        config = self.plan.config
+        is_embedded = bool(self.serving and self.serving.processes) and config.inference.engine == "embedded"
+        overlaps = config.is_streaming or config.batches_ahead > 0
+        return is_embedded and not overlaps and trainer.model.device.type == "cpu"
 
     def _buffer(self, task: Task, origin: Origin) -> Buffer:
         config = self.plan.config

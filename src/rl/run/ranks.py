@@ -1,6 +1,5 @@
 """A run's trainer ranks, as rank 0 sees them: none, children of its own, or those that torchrun started."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -119,6 +118,8 @@ class Ranks:
         """End `work` as soon as a rank is lost: without its shards, nothing can be trained or saved."""
         if (link := self._link) is None:
             return await work
+        import asyncio  # Here, so that --dry-run does not wait for it.
+
         task, loop = asyncio.create_task(work), asyncio.get_running_loop()
 
         def cancel() -> None:

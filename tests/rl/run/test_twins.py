@@ -6,6 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator import learner
+from orchestrator.servers.connection import Connection
+from policy import linear
+from policy.tree_attention import BLOCK_NODES
 from tests.support.faults import delaying
 from tests.support.runs import assert_twins, callbacks
 from tests.support.server import running_server
@@ -89,3 +93,23 @@ def test_the_comparison_tells_different_runs_apart(run):
     second = run("second", "--max-steps", 2, "--ckpt", "--trainer.optim.betas2", 0.99).succeeded()
     with pytest.raises(AssertionError):
         assert_twins(first.folder, second.folder, 2)
+
+
+def test_giving_memory_back_between_turns_changes_no_bit_on_the_fast_kernels(runner_for, monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
+    answers, post = [], Connection.post
+
+    async def noting(connection, route, body=None):
+        answers.append((route, await post(connection, route, body)))
+        return answers[-1][1]
+
+    monkeypatch.setattr(Connection, "post", noting)
+    run, flags = runner_for(None), ["--ckpt", "--async-level", 0, "--max-steps", 4, "--eval.interval", 2]
+    twin = run("twin", *flags, "--ckpt.interval", 2).succeeded()
+    assert "/sleep" not in dict(answers)
+    monkeypatch.setattr(learner, "LONG_TURN_TOKENS", 1)
+    shutil.copytree(twin.folder, run.root / "resumed")
+    resumed = run("resumed", *flags, "--ckpt.interval", 2, "--ckpt.resume-step", 2).succeeded()
+    assert answers.count(("/sleep", {"status": "ok"})) == 2
+    assert_twins(resumed.folder, twin.folder, 4)
