@@ -28,6 +28,7 @@ from orchestrator.saver import Saver
 from orchestrator.servers.check import PROMPT, ServerCheck
 from orchestrator.servers.sampler import RoutedSampler
 from orchestrator.source import BatchSource
+from policy.devices import pick_device
 from policy.source import ModelSource
 from policy.tokenizer import ChatTokenizer, load_tokenizer
 from rl.lineage import write_model_card
@@ -72,8 +73,11 @@ class Assembly:
         origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
         data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)
-        trainer = self._trainer()
-        sampling = await self._sampling(task, tokenizer)
+        if self._takes_turns:
+            # Each would load on all the cores, and their threads would spin on each other's.
+            sampling, trainer = await self._sampling(task, tokenizer), self._trainer()
+        else:
+            trainer, sampling = self._trainer(), await self._sampling(task, tokenizer)
         evaluator = self._evaluator(task, sampling)
         source, source_parts = self._batch_source(data, sampling)
         progress = Progress()
@@ -153,7 +157,7 @@ class Assembly:
             self.folder.scratch,
             threads=self.threads.trainer,
             timeout=timeout,
-            takes_turns=self._takes_turns(trainer),
+            takes_turns=self._takes_turns,
         )
         self.cleanup.callback(learner.close)
         if client is not None:
@@ -161,11 +165,13 @@ class Assembly:
             await self._check_servers(client, learner, tokenizer)
         return learner
 
-    def _takes_turns(self, trainer: Trainer) -> bool:
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether the trainer and the server use the same cores and memory, one after the other."""
         config = self.plan.config
         is_embedded = bool(self.serving and self.serving.processes) and config.inference.engine == "embedded"
         overlaps = config.is_streaming or config.batches_ahead > 0
-        return is_embedded and not overlaps and trainer.model.device.type == "cpu"
+        return is_embedded and not overlaps and pick_device(config.trainer.device).type == "cpu"
 
     def _buffer(self, task: Task, origin: Origin) -> Buffer:
         config = self.plan.config
