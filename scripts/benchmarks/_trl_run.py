@@ -7,12 +7,14 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-# The whole batch in one pass is no faster, and takes far more memory.
-ROLLOUTS_A_PASS = 8
+ON_GPU = torch.cuda.is_available()
+# On a CPU, the whole batch in one pass is no faster, and takes far more memory.
+ROLLOUTS_A_PASS = 32 if ON_GPU else 8
 
 folder = Path(sys.argv[1])
 work = json.loads((folder / "work.json").read_text())
@@ -32,6 +34,8 @@ class Stopwatch(TrainerCallback):
         self.started = time.perf_counter()
 
     def on_step_end(self, *_, **__):
+        if ON_GPU:
+            torch.cuda.synchronize()
         row = {"time/step": time.perf_counter() - self.started, **scored}
         with (folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(row) + "\n")
@@ -49,8 +53,8 @@ config = GRPOConfig(
     max_completion_length=work["max_tokens"],
     shuffle_dataset=False,
     # Its defaults, bf16 and recomputed activations, are slower on a CPU.
-    use_cpu=True,
-    bf16=False,
+    use_cpu=not ON_GPU,
+    bf16=ON_GPU,
     gradient_checkpointing=False,
     model_init_kwargs={"dtype": "float32"},
     save_strategy="no",
