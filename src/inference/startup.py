@@ -15,7 +15,7 @@ from inference.plain import PlainRunner
 from inference.prefixes import BLOCK_SIZE, Block, Node
 from inference.runner import Context, Runner
 from inference.steering import Steering
-from policy.devices import pick_device
+from policy.devices import must_fit, pick_device
 from policy.loading import load_model
 from policy.weights import WeightLayout, WeightReader
 from rlcore.errors import UserError, first_line
@@ -37,6 +37,7 @@ class LoadedModel:
     deterministic: bool
 
 
+@must_fit("The server needs room for the model in float32, and for its cache_gb.")
 def load_runner(path: Path, config: InferenceConfig, context_length: int | None) -> LoadedModel:
     length = config.max_model_len or context_length or _LENGTH_WITHOUT_LIMIT
     if context_length is not None and length > context_length:
@@ -52,13 +53,19 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     try:
         block_model = BlockModel(model)
         block_bytes = _try_batching(block_model, tokens, expected, length)
+    except torch.OutOfMemoryError:
+        raise  # The slow runner has other bits, so a busy GPU must not choose it.
     except Exception as error:  # A model that was not written for this can fail in any way.
         logger.debug("Batching is not possible: %s", first_line(error), exc_info=True)
     else:
         return_freed_memory()  # Packing has freed a model's worth.
         blocks, length = _size_cache(config, block_bytes, length)
         steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
-        return LoadedModel(BatchedRunner(block_model, blocks), reader, steering, vocabulary, length, True)
+        batched = BatchedRunner(block_model, blocks)
+        if device.type == "cuda":
+            # The first pass takes the cache's memory: now, before a trainer on the same GPU can.
+            _step_through(batched, tokens[:1])
+        return LoadedModel(batched, reader, steering, vocabulary, length, True)
     logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
     model = block_model = None  # type: ignore[assignment]  # Freed before the unchanged model is loaded.
     model = load_model(path, device)

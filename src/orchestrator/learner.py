@@ -16,8 +16,7 @@ from orchestrator.client import InferenceClient, Weights
 from orchestrator.worker import Worker, wait_until_done
 from rlcore.disk import files_under, sync
 from rlcore.errors import RunError
-from rlcore.plugins import describe_error
-from trainer.errors import StepCancelled, StepFailed
+from trainer.errors import StepCancelled, StepFailed, describe_failure
 from trainer.trainer import Trainer
 
 # Taking memory again costs as much as training on a hundred tokens or so, whatever the model's size.
@@ -85,9 +84,9 @@ class Learner:
         except StepCancelled:
             return None
         except StepFailed as error:
-            raise RunError(f"Training failed: {describe_error(error.__cause__ or error)}") from error
+            raise RunError(f"Training failed: {describe_failure(error)}") from error
         except Exception as error:
-            raise TrainerBroken(f"Training failed: {describe_error(error)}") from error
+            raise TrainerBroken(f"Training failed: {describe_failure(error)}") from error
 
     async def publish(self, version: int) -> None:
         """Have the trainer's present weights, those of `version`, answer all later requests.

@@ -1,5 +1,10 @@
 """The two ways in which a step ends early and leaves the trainer as it was."""
 
+import torch
+
+from policy.devices import describe_shortage
+from rlcore.plugins import describe_error
+
 
 class StepCancelled(Exception):
     """The step was abandoned before the optimizer moved, so the trainer is as it was before it."""
@@ -7,3 +12,12 @@ class StepCancelled(Exception):
 
 class StepFailed(Exception):
     """The step broke before the optimizer moved, so the step before can still be saved. See `__cause__`."""
+
+
+def describe_failure(error: BaseException) -> str:
+    """Why a step failed, and what to do if that was for want of memory."""
+    cause = error.__cause__ or error if isinstance(error, StepFailed) else error
+    if not isinstance(cause, torch.OutOfMemoryError):
+        return describe_error(cause)
+    advice = "Lower --trainer.micro-batch-tokens, or pass --trainer.activation-checkpointing."
+    return f"{describe_shortage(cause)} {advice}"
