@@ -33,7 +33,7 @@ class Orchestrator:
     max_steps: int
     async_level: int
     eval_interval: int | None
-    is_repeatable: bool
+    is_repeatable: Callable[[], bool]
     """Whether device, server and schedule give the same bits twice."""
     origin: Origin
     progress: Progress
@@ -218,7 +218,7 @@ class Orchestrator:
         step = self.progress.step
         needed = step + self.async_level if self.saver.is_on else self._horizon(step)
         reward = self.progress.eval_reward if self.progress.evaluated_step == step else None
-        is_exact = self.is_repeatable and (step == 0 or self._next_batch > needed)
+        is_exact = self.is_repeatable() and (step == 0 or self._next_batch > needed)
         return Summary(step=step, exact=is_exact, eval_reward=reward)
 
     def _is_over(self) -> bool:

@@ -140,6 +140,9 @@ class TrainerConfig(Config):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="What the layers compute in; auto is bfloat16 on a GPU. Weights stay float32."
     )
+    deterministic: bool = Field(
+        True, description="Add up gradients in a fixed order, as an exact resume needs. Slower on a GPU."
+    )
     activation_checkpointing: bool = Field(
         False, description="Compute each layer again in the backward pass, for far less memory."
     )

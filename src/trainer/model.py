@@ -36,7 +36,7 @@ class TrainedModel:
         self._device = team.device(config.device)
         self._dtype = _compute_dtype(config.dtype, self._device)
         # A model that is to be sharded may not fit on one GPU.
-        device = self._device if team.size == 1 else torch.device("cpu")
+        device = torch.device("cpu") if team.shards else self._device
         self._adapter = None if config.lora is None else Adapter(config.lora, source, device, seed)
         self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
@@ -114,7 +114,7 @@ class TrainedModel:
         if self._device.type == "cpu" and self._dtype == torch.float32:
             slim_layers(scorer.model)
         scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
-        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.size > 1)
+        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.shards)
         if scorer.is_sharded:
             # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
             with torch.no_grad():

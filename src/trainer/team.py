@@ -19,6 +19,7 @@ class Team:
 
     rank = 0
     size = 1
+    shards = False
 
     def device(self, name: str) -> torch.device:
         return pick_device(name)

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from policy.devices import must_fit
 from policy.logprobs import Targets
 from policy.source import ModelSource
 from policy.tree import build_rows
@@ -19,7 +20,8 @@ from rlcore.seeds import derive_seed
 from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from trainer.algorithms import choose_parts
 from trainer.config import Algorithm, TrainerConfig
-from trainer.determinism import inexact_reason, repeatable
+from trainer.determinism import Determinism
+from trainer.errors import StepFailed
 from trainer.model import TrainedModel
 from trainer.optimizer import Optimizer
 from trainer.packing import Packer
@@ -35,6 +37,7 @@ logger = logging.getLogger(__name__)
 class Trainer:
     """Owns the policy's weights and optimizer. Call it from one thread at a time."""
 
+    @must_fit("The model is too large to train here. Use --trainer.lora.rank, or more --trainer.workers.")
     def __init__(
         self,
         config: TrainerConfig,
@@ -68,7 +71,8 @@ class Trainer:
         passes = Passes(self._trained.scorer, self._trained.reference, packer, windows, team)
         if weights is not None:
             self._trained.load(weights)
-        with repeatable(self.model.device, derive_seed(seed, "heads")):
+        self._determinism = Determinism(self.model.device, is_wanted=config.deterministic)
+        with self._determinism.repeatable(derive_seed(seed, "heads")):
             self._objective, self.heads = choose_parts(algorithm, config, passes, seed)
         if self.heads is not None:
             self._trained.add_heads(self.heads)
@@ -77,13 +81,14 @@ class Trainer:
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
         self._optimizer = Optimizer(config.optim, self._trained.parameters(), team)
+        self._determinism.rehearse(self._trial_pass)
         self._skips = dict.fromkeys(SKIP_REASONS, 0)
         self._noted_long_trace = False
 
     @property
     def inexact_reason(self) -> str | None:
         """Why a resumed run would not match its twin bit for bit on this device, if it would not."""
-        return inexact_reason(self.model.device)
+        return self._determinism.inexact_reason
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self._config, step, self._max_steps)
@@ -92,9 +97,13 @@ class Trainer:
         """Train on `samples`. `StepCancelled` and `StepFailed` leave the trainer as it was."""
         started, lr = time.perf_counter(), self.learning_rate(step)
         self._note_long_traces(samples)
-        with repeatable(self.model.device, derive_seed(self._seed, "trainer", step)), torch.enable_grad():
-            gradients = self._objective.gradients(samples, step, cancelled)
-            updates = apply_gradients(gradients, self._optimizer, self._team, lr, cancelled)
+        try:
+            updates = self._update(samples, step, lr, cancelled)
+        except StepFailed as failure:
+            # One of several ranks cannot start again by itself.
+            if self._team.shards or not self._determinism.gives_way_to(failure.__cause__):
+                raise
+            updates = self._update(samples, step, lr, cancelled)
         self._count_skips(updates, step)
         in_optimizer = sum(update.seconds for update in updates)
         return {
@@ -149,6 +158,18 @@ class Trainer:
         skips = json.loads(read_json_snapshot(slot))["skips"]
         self._trained.load(slot.root / "model")
         self._skips = {reason: skips.get(reason, 0) for reason in SKIP_REASONS}
+
+    def _update(
+        self, samples: Sequence[Sample], step: int, lr: float, cancelled: threading.Event
+    ) -> list[Update]:
+        with self._determinism.repeatable(derive_seed(self._seed, "trainer", step)), torch.enable_grad():
+            gradients = self._objective.gradients(samples, step, cancelled)
+            return apply_gradients(gradients, self._optimizer, self._team, lr, cancelled)
+
+    @torch.enable_grad()
+    def _trial_pass(self) -> None:
+        """Its gradient is dropped, since every update starts from zero."""
+        self._trained.scorer.states(build_rows([(3, 4, 5, 6), (7, 8, 9)])).sum().backward()
 
     def _count_skips(self, updates: Sequence[Update], step: int) -> None:
         reasons = [update.skip_reason for update in updates if update.skip_reason]

@@ -91,8 +91,7 @@ class Assembly:
         manager = CheckpointManager(self.folder.store, parts, self.plan.ckpt)
         self.cleanup.callback(manager.close)
         self._restore(manager, source, progress)
-        inexact_reason = self._inexact_reason(trainer, sampling)
-        self._introduce(data.describe(), inexact_reason)
+        self._introduce(data.describe(), self._inexact_reason(trainer, sampling))
         learner = await self._learner(trainer, sampling, tokenizer, progress.step)
         control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
         return Orchestrator(
@@ -100,7 +99,7 @@ class Assembly:
             # A stream runs ahead by itself, and makes each batch as its step begins.
             async_level=0 if config.is_streaming else config.batches_ahead,
             eval_interval=settings.eval.interval if settings.eval else None,
-            is_repeatable=inexact_reason is None,
+            is_repeatable=lambda: self._inexact_reason(trainer, sampling) is None,
             origin=origin,
             progress=progress,
             source=source,

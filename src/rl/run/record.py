@@ -57,12 +57,13 @@ def read_sources(config: RunConfig, model_pin: str) -> dict[str, Source]:
 
 def describe_machine(threads: Threads, workers: int) -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    chips = {"CPU": _cpu(), "GPU": _gpus()}
     counts = {
         "trainer workers": workers,
         "trainer threads": threads.trainer,
         "server threads": threads.server,
     }
-    return {**versions, "CPU": _cpu(), **{name: str(count) for name, count in counts.items()}}
+    return {**versions, **chips, **{name: str(count) for name, count in counts.items()}}
 
 
 def _cpu() -> str:
@@ -73,6 +74,13 @@ def _cpu() -> str:
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))[0]
     return f"{name} with {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _gpus() -> str:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return ", ".join(sorted({torch.cuda.get_device_name(index) for index in range(count)})) or "none"
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ _BUCKET_NUMBERS = 2**22
 class ShardedTeam(Team):
     """Use it on the thread that made it: CUDA keeps the current device for each thread."""
 
+    shards = True
+
     def __init__(self, seat: Seat, device_name: str) -> None:
         self.rank, self.size = seat.rank, seat.size
         self._device = _own_device(device_name, seat.local_rank)
