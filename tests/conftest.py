@@ -10,6 +10,28 @@ for name in [name for name in os.environ if name.startswith("RL_")]:
     del os.environ[name]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run the tests marked gpu or any_device, on a GPU.")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        # So that the device "auto" is the CPU on every host, in child processes too.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not config.option.markexpr:
+        config.option.markexpr = "gpu or any_device"
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("torch sees no GPU")
+    elif item.get_closest_marker("gpu"):
+        pytest.skip("needs --gpu")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer Llama. Shared by all tests, so leave it as it is."""

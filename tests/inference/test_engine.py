@@ -102,6 +102,7 @@ def assert_matches_forward_pass(path, orders, results):
             ids.append(token.id)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", MODELS)
 def test_logprobs_match_a_plain_forward_pass_before_and_after_an_update(tmp_path, name):
     old, new = build(tmp_path / "old", name), build(tmp_path / "new", name, seed=1)
@@ -119,6 +120,7 @@ def test_logprobs_match_a_plain_forward_pass_before_and_after_an_update(tmp_path
         assert_matches_forward_pass(new, orders, sample(engine, orders))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "window", "soft caps", "alibi", "experts"])
 def test_a_result_is_the_same_alone_or_crowded_and_cold_or_warm(tmp_path, name):
     path, orders = build(tmp_path, name), crowd()

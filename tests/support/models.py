@@ -52,3 +52,16 @@ def build_model(folder, architecture="llama", seed=0, **overrides):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def build_wide_model(folder, **overrides):
+    """Layers of SmolLM2-135M's size. A GPU chooses other kernels for them than for a tiny model's."""
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.04,
+    }
+    return build_model(folder, **{**sizes, **overrides})

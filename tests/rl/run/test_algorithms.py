@@ -86,6 +86,7 @@ def flags_of(samples):
     return flags
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_learns_saves_on_time_and_resumes_as_its_twin(runner_for, decisive_server, flags_of, variant):
     model, base_url = decisive_server

@@ -15,6 +15,7 @@ from tests.support.server import running_server
 from trainer.trainer import Trainer
 
 
+@pytest.mark.any_device
 def test_a_tiny_model_learns_and_its_final_folder_opens(run):
     result = run(
         "run", "--max-steps", 40, "--orchestrator.batch-size", 16, "--trainer.optim.lr", 0.01

@@ -4,12 +4,13 @@ from rl import Environment
 
 
 class Letters(Environment):
-    def __init__(self, problems, constant, failing):
-        self.problems, self.constant, self.failing = problems, constant, failing
+    def __init__(self, problems, constant, failing, padding):
+        self.problems, self.constant, self.failing, self.padding = problems, constant, failing, padding
 
     def dataset(self):
         return [
-            {"id": f"p{index}", "prompt": f"say {index}", "answer": "abc"} for index in range(self.problems)
+            {"id": f"p{index}", "prompt": f"say {index}{self.padding}", "answer": "abc"}
+            for index in range(self.problems)
         ]
 
     def eval_dataset(self):
@@ -24,5 +25,5 @@ class Letters(Environment):
         return letters / len(episode.completion_ids)
 
 
-def load_environment(problems=5, constant=None, failing=0.0):
-    return Letters(problems, constant, failing)
+def load_environment(problems=5, constant=None, failing=0.0, padding=""):
+    return Letters(problems, constant, failing, padding)
