@@ -1,5 +1,6 @@
 """The norm and the gated MLP that most families share, keeping less for the backward pass."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,8 @@ def _is_swiglu(module: nn.Module) -> bool:
 def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
     """transformers copies these classes into each family, and some copies differ by a clamp or a constant."""
     theirs, ours = getattr(module.forward, "__code__", None), known.forward.__code__
+    if ours.co_filename != inspect.getfile(known):
+        return False  # Someone has patched the class, so what it computes is no longer known.
     return all(getattr(theirs, part, None) == getattr(ours, part) for part in _WHAT_CODE_DOES)
 
 

@@ -31,6 +31,11 @@ def test_only_layers_that_compute_the_same_are_replaced(tmp_path, architecture, 
     assert ("norm" in names, "mlp" in names) == (has_norm, has_mlp)
 
 
+def test_a_class_that_the_user_has_patched_is_left_alone(tiny_model, monkeypatch):
+    monkeypatch.setattr(LlamaRMSNorm, "forward", lambda self, states: states)
+    assert slimmed(load_model(tiny_model, "cpu")) == {"mlp"}
+
+
 @pytest.mark.parametrize("shape", [(8,), (1, 8), (2, 5, 3, 8)])
 def test_a_norm_with_trained_weights_gives_autograds_gradients(shape):
     torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from tests.support.samples import make_batch, make_trainer, train, weights_of
 from trainer.determinism import MODES
@@ -12,15 +12,15 @@ from trainer.determinism import MODES
 def test_an_unordered_operation_is_named_and_the_step_is_made(
     tiny_model, monkeypatch, from_length, is_foreseen
 ):
-    plain, forward = make_trainer(tiny_model), LlamaMLP.forward
+    plain, forward = make_trainer(tiny_model), LlamaDecoderLayer.forward
     expected = train(plain, make_batch())
 
-    def with_put(self, states):
+    def with_put(self, states, **rest):
         if states.shape[1] >= from_length:
             torch.zeros(1).put_(torch.tensor([0]), torch.ones(1))
-        return forward(self, states)
+        return forward(self, states, **rest)
 
-    monkeypatch.setattr(LlamaMLP, "forward", with_put)
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", with_put)
     monkeypatch.setitem(MODES, "cpu", "error")
     trainer = make_trainer(tiny_model)
     assert (trainer.inexact_reason is not None) == is_foreseen
