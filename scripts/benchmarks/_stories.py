@@ -12,6 +12,9 @@ from transformers import AutoTokenizer
 
 from orchestrator.environments.reverse_text import NOUNS
 
+# A shared machine's speed drifts over minutes, which one pair of runs would report as a ratio.
+ROUNDS = 3
+
 
 def story_prompts(count: int, tokens: int) -> list[list[dict]]:
     """Two prompts share only their first few tokens, those of the chat template."""
@@ -55,6 +58,6 @@ def story_args(
 def compare_steps(*, prompt_tokens: int, new_tokens: int, steps: int, target: float) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         args = story_args(Path(scratch), prompt_tokens=prompt_tokens, new_tokens=new_tokens, steps=steps)
-        ours, theirs = duel(args)
-    ratios = [seconds / median(ours.column("time/step")) for seconds in theirs.column("time/step")]
-    return meets("Speed of a step", ratios, at_least=target) & memory_meets_target([(ours, theirs)])
+        duels = [duel(args) for _ in range(ROUNDS)]
+    ratios = [median(theirs.column("time/step")) / median(ours.column("time/step")) for ours, theirs in duels]
+    return meets("Speed of a step", ratios, at_least=target) & memory_meets_target(duels)
