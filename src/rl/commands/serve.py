@@ -1,6 +1,7 @@
 """`rl serve`: the embedded server on its own."""
 
 import os
+import signal
 import socket
 from typing import Annotated, Any
 
@@ -53,6 +54,8 @@ def serve(
         raise UserError("--model-name is empty.")
     with _listen(host, port) as sock:
         source = resolve_model(ModelConfig(name=model_name, revision=revision))
+        # A script's background job inherits SIGINT as ignored. It would stop us all the same, with status 0.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         tune_memory()
         from inference import server
 

@@ -17,6 +17,8 @@ from rlcore.errors import UserError
 def test_the_command_serves_takes_updates_and_stops_on_a_signal(tiny_model, tmp_path):
     (tmp_path / "infer.toml").write_text("max_model_len = 100")
     command = [sys.executable, "-m", "rl", "serve", "@infer.toml", "--model-name", tiny_model, "--port", "0"]
+    # As a script's background job, which starts with SIGINT ignored.
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
     environment = {**os.environ, "RL_SERVER_TOKEN": "secret"}
     with subprocess.Popen(
         command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
