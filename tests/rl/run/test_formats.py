@@ -9,7 +9,7 @@ from datasets import load_from_disk
 from safetensors.torch import load_file
 
 from orchestrator.checkpoint.manifest import FORMAT_VERSION
-from tests.support.runs import Result, rl
+from tests.support.runs import Result, read_rows, rl
 from tests.support.server import running_server
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -48,3 +48,25 @@ def test_a_checkpoint_of_every_format_resumes_whole(version, tmp_path, monkeypat
     best = run.saved(2, "state/callbacks/state.json")["EarlyStopping"]["best"]
     rewards = [best, *(row["reward/mean"] for row in run.metrics)]
     assert run.saved(4, "state/callbacks/state.json")["EarlyStopping"]["best"] == max(rewards)
+
+
+@pytest.mark.parametrize("name", ["ppo", "sft", "ilql", "lora_replay", "two_workers"])
+def test_each_kind_of_checkpoint_goes_on_as_its_release_did(name, tmp_path, monkeypatch):
+    """`went_on.jsonl` is what the release did next. Batches 3 and 4 were queued, so no sampling decides them.
+
+    Step 3 shows the weights, heads and KL factor, step 4 the optimizer, and step 5 the buffer or the cursor.
+    """
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format_1", tmp_path / "copy"))
+    monkeypatch.setenv("RL_SERVER_TOKEN", "test-token")
+    with running_server(Path("tiny")) as base_url:
+        server = [] if name in ("sft", "ilql") else ["--orchestrator.client.base-url", base_url]
+        rl("--output-dir", name, "--ckpt.resume-step", 2, *server).succeeded()
+
+    run, went_on = Result(0, "", Path(name)), read_rows(Path(name, "went_on.jsonl"))
+    for released, metrics in zip(went_on, run.metrics, strict=True):
+        rollouts = run.rollouts(released["step"])
+        assert [[row["draw"], row["problem_id"], row["status"]] for row in rollouts] == released["draws"]
+        expected = released.get("metrics", {})
+        # Another CPU rounds differently.
+        assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert all(released["metrics"]["grad_norm"] > 0 for released in went_on[:2])
