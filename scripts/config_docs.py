@@ -8,8 +8,8 @@ MARK = "<!-- The rest is written by scripts/config_docs.py. -->\n"
 
 
 def current_page() -> str:
-    from rl.config import RunConfig
-    from rl.settings.help import key_groups
+    from rl.cli.settings.help import key_groups
+    from rl.run.config import RunConfig
 
     groups = [
         f"\n### {f'`{name}`' if name else 'Shared'}\n\n```\n{lines}\n```\n"

@@ -15,11 +15,11 @@ from statistics import fmean
 import psutil
 from benchmarks._figures import meets, spread
 
-from buffers.factory import build_buffer
-from orchestrator.environments.calls import call_and_wait
-from orchestrator.environments.loading import load_task
-from rl.settings.resolve import resolve_settings
-from rlcore.records import Origin
+from rl.buffers.factory import build_buffer
+from rl.cli.settings.resolve import resolve_settings
+from rl.core.concurrency import call_and_wait
+from rl.core.records import Origin
+from rl.orchestrator.environments.task import load_task
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "reverse_text"
 REVERSE_TEXT = ["--trainer", f"@{CONFIGS}/train.toml", "--orchestrator", f"@{CONFIGS}/orch.toml"]

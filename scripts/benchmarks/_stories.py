@@ -10,7 +10,7 @@ from benchmarks._duel import MODEL, duel, memory_meets_target
 from benchmarks._figures import meets
 from transformers import AutoTokenizer
 
-from orchestrator.environments.reverse_text import NOUNS
+from rl.orchestrator.environments.reverse_text import NOUNS
 
 # A shared machine's speed drifts over minutes, which one pair of runs would report as a ratio.
 ROUNDS = 3

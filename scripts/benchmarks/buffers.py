@@ -14,15 +14,15 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from pydantic import TypeAdapter
 
-from buffers.base import Buffer
-from buffers.config import BUILT_IN_BUFFERS, BufferConfig
-from buffers.factory import build_buffer
-from buffers.history import History
-from buffers.ids import problem_ids
-from buffers.problems import ProblemSet
-from buffers.writing import Rows, buffer_rows, number_column, write_folder
-from rlcore.records import Group, Origin, Problem, Rollout
-from rlcore.stateful import Slot
+from rl.buffers.base import Buffer
+from rl.buffers.config import BUILT_IN_BUFFERS, BufferConfig
+from rl.buffers.factory import build_buffer
+from rl.buffers.history import History
+from rl.buffers.storage.writing import Rows, buffer_rows, number_column, write_folder
+from rl.core.records import Group, Origin, Problem, Rollout
+from rl.core.stateful import Slot
+from rl.data.ids import problem_ids
+from rl.data.problems import ProblemSet
 
 SMALL, LARGE = 100_000, 1_000_000
 GROUPS, ROLLOUTS = 32, 8

@@ -10,8 +10,8 @@ import torch
 from benchmarks._duel import REVERSE_TEXT
 from safetensors.torch import load_file
 
-from orchestrator.checkpoint.manager import CheckpointManager
 from rl.cli import main as rl
+from rl.orchestrator.checkpoint.manager import CheckpointManager
 
 SAVES = 5
 

@@ -12,7 +12,7 @@ from benchmarks._figures import meets
 from benchmarks._stories import story_args
 from transformers import AutoConfig
 
-from policy.linear import project_into
+from rl.model.kernels.linear import project_into
 
 NEW_TOKENS, GROUP = 8, 8
 

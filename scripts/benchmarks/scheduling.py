@@ -17,11 +17,11 @@ from unittest import mock
 import psutil
 from benchmarks._slow_server import latency
 
-from orchestrator.servers.connection import allow_sockets
-from rlcore.seeds import derive_seed
+from rl.core.seeds import derive_seed
+from rl.orchestrator.clients.connection import allow_sockets
+from rl.trainer.trainer import Trainer
 from tests.support.models import build_model
 from tests.support.runs import Runner, write_config
-from trainer.trainer import Trainer
 
 GROUPS, ROLLOUTS, STEPS, MEDIAN_SECONDS = 4, 8, 20, 0.12
 IN_FLIGHT, LOAD_STEPS, LOAD_TOKENS = 2000, 6, 64

@@ -10,11 +10,11 @@ from benchmarks._figures import meets, spread
 from benchmarks._stories import story_prompts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from inference.config import InferenceConfig
-from policy.source import resolve_model
+from rl.core.config import ModelConfig
+from rl.model.source import resolve_model
 from rl.run.cores import usable_cores
-from rl.server_process import ServerProcess, embedded_program
-from rlcore.config import ModelConfig
+from rl.server.config import InferenceConfig
+from rl.server.process import ServerProcess, embedded_program
 
 SEQUENCES, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 32, 32, 128, 3
 

@@ -10,11 +10,11 @@ import trl
 from datasets import Dataset
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 
-from orchestrator.batch import make_batch
-from orchestrator.config import OrchestratorConfig
-from policy.loading import load_model
-from policy.weights import write_weights
-from rlcore.records import Group, Origin, Rollout, Trace
+from rl.core.records import Group, Origin, Rollout, Trace
+from rl.model.loading import load_model
+from rl.model.weights import write_weights
+from rl.orchestrator.batches.batch import make_batch
+from rl.orchestrator.config import OrchestratorConfig
 from tests.support.models import build_model
 from tests.support.samples import gradient_of, make_trace, make_trainer, plain_scores, relative_error
 

@@ -1,1 +1,1 @@
-"""Curricula whose state is a dataset."""
+"""Curricula: which problems are drawn, and which groups are trained. No torch."""

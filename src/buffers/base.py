@@ -1,38 +1,67 @@
 """The base of every buffer. It keeps the history, the held groups and the checkpoint."""
 
 import copy
+import json
 import logging
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
+import safetensors.numpy
 from datasets import Dataset
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
-from buffers.catalog import Catalog
-from buffers.columns import history_columns
-from buffers.deck import Deck, DeckState, next_turn
-from buffers.history import History
-from buffers.problems import ProblemSet
-from buffers.reading import Marks, read_groups, read_history, require_history
-from buffers.saved import SavedState, Tallies
-from buffers.writing import buffer_rows, write_folder
-from rlcore.errors import UserError
-from rlcore.records import Dropped, Group, Origin, Problem
-from rlcore.seeds import derive_seed
-from rlcore.stateful import Slot, Snapshot
+from ..core.errors import UserError
+from ..core.records import Dropped, Group, Origin, Problem
+from ..core.seeds import derive_seed
+from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from ..data.history_columns import history_columns
+from ..data.problems import Catalog, ProblemSet
+from .deck import Deck, DeckState, next_turn
+from .history import History
+from .storage.reading import Marks, read_groups, read_history, require_history
+from .storage.writing import buffer_rows, write_folder
 
 log = logging.getLogger(__name__)
 
 MAX_CANDIDATES = 1000
 """After this many problems in a row are passed over, the likeliest of them is drawn."""
+
+
+@dataclass
+class Tallies:
+    environment_credit: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    """Events since the metrics were last taken."""
+
+
+@dataclass(frozen=True)
+class SavedState:
+    kind: str
+    """The name of the class that saved it. Only that class can read `own`."""
+    own: str
+    generator: list[Any]
+    tallies: Tallies
+    held_rows: list[int]
+    """The row of each held group, next to be released first."""
+    user_names: dict[str, str]
+
+    def write(self, deck: DeckState, slot: Slot) -> None:
+        json_snapshot(json.dumps(asdict(self)))(slot)
+        (slot.state / "deck.safetensors").write_bytes(safetensors.numpy.save(vars(deck)))
+
+    @classmethod
+    def read(cls, slot: Slot) -> tuple[Self, DeckState]:
+        values = json.loads(read_json_snapshot(slot))
+        deck: dict[str, Any] = safetensors.numpy.load((slot.state / "deck.safetensors").read_bytes())
+        return cls(**values | {"tallies": Tallies(**values["tallies"])}), DeckState(**deck)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,13 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from buffers.base import Buffer, Candidate
-from buffers.config import DIFFICULTIES, AdaptiveConfig, DifficultyPoolConfig, OnlineDifficultyConfig
-from buffers.deck import next_turn
-from buffers.history import Floats, History
-from buffers.reading import UNMARKED, Marks
-from buffers.writing import number_column
-from rlcore.records import Group
+from ..core.records import Group
+from .base import Buffer, Candidate
+from .config import DIFFICULTIES, AdaptiveConfig, DifficultyPoolConfig, OnlineDifficultyConfig
+from .deck import next_turn
+from .history import Floats, History
+from .storage.reading import UNMARKED, Marks
+from .storage.writing import number_column
 
 EASY, NORMAL, HARD = range(len(DIFFICULTIES))
 

@@ -2,14 +2,14 @@
 
 from pydantic import BaseModel, ValidationError
 
-from buffers.base import Buffer
-from buffers.builtin import AdaptiveBuffer, DifficultyPoolBuffer, OnlineDifficultyBuffer, SimpleBuffer
-from buffers.config import BaseBufferConfig
-from buffers.problems import ProblemSet
-from buffers.replay import ReplayBuffer
-from rlcore.errors import UserError, suggest
-from rlcore.plugins import load_plugin
-from rlcore.records import Origin
+from ..core.errors import UserError, suggest
+from ..core.plugins import load_plugin
+from ..core.records import Origin
+from ..data.problems import ProblemSet
+from .base import Buffer
+from .builtin import AdaptiveBuffer, DifficultyPoolBuffer, OnlineDifficultyBuffer, SimpleBuffer
+from .config import BaseBufferConfig
+from .replay import ReplayBuffer
 
 _BUILT_IN: dict[str, type[Buffer]] = {
     "simple": SimpleBuffer,

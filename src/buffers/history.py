@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from buffers.config import RECENT_GROUPS
+from .config import RECENT_GROUPS
 
 Floats = NDArray[np.float64]
 

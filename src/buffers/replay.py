@@ -9,10 +9,10 @@ import math
 
 from pydantic import BaseModel
 
-from buffers.base import Buffer, Release
-from buffers.config import ReplayConfig
-from rlcore.errors import UserError
-from rlcore.records import Dropped, Group
+from ..core.errors import UserError
+from ..core.records import Dropped, Group
+from .base import Buffer, Release
+from .config import ReplayConfig
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The loop that turns problems into batches, and batches into steps."""
+"""The loop, and all that it needs to turn problems into batches."""

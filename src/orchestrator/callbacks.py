@@ -5,14 +5,17 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
-from orchestrator.config import CallbackConfig, EarlyStoppingConfig
-from rlcore.errors import RunError, UserError, suggest
-from rlcore.plugins import describe_error, load_plugin
-from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from ..core.errors import RunError, UserError, suggest
+from ..core.plugins import describe_error, load_plugin
+from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from .batches.batch import Batch
+from .config import CallbackConfig, EarlyStoppingConfig
 
 logger = logging.getLogger(__name__)
+
+Phase = Literal["sampling", "sampling and training", "training", "evaluating", "saving"]
 
 
 class RunControl:
@@ -158,3 +161,18 @@ def _build(config: CallbackConfig) -> Callback:
         return found(**(config.model_extra or {}))
     except Exception as error:
         raise UserError(f"Cannot make the callback {config.type}: {describe_error(error)}") from error
+
+
+class Observer(Protocol):
+    def on_phase(self, phase: Phase) -> None:
+        """What the loop waits for from now on."""
+
+    def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
+        """A step's row of metrics, as it was logged."""
+
+    def on_eval_progress(self, done: int, total: int) -> None:
+        """In problems."""
+
+    def on_evaluation(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def on_save(self, path: Path) -> None: ...

@@ -4,13 +4,36 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from buffers.config import BUILT_IN_BUFFERS, BufferConfig, SimpleConfig
-from orchestrator.advantages import AdvantageType
-from orchestrator.client_config import ClientConfig
-from orchestrator.environments.config import EnvironmentConfig, ReverseTextConfig
-from orchestrator.eval_config import EvalConfig
-from orchestrator.offline.config import OfflineConfig
-from rlcore.config import Config
+from ..buffers.config import BUILT_IN_BUFFERS, BufferConfig, SimpleConfig
+from ..core.config import Config
+from ..trainer.config import AdvantageType
+from .clients.config import ClientConfig
+from .environments.config import EnvironmentConfig, ReverseTextConfig
+
+
+class OfflineConfig(Config):
+    data: str = Field(
+        min_length=1, description="A run's folder, or a table with prompt, completion and reward columns."
+    )
+    min_reward: float | None = Field(None, description="Leave out the samples whose reward is below this.")
+
+
+class EvalConfig(Config):
+    interval: int = Field(10, ge=1, description="Evaluate at step 0, every this many steps, and at the end.")
+    holdout: float | None = Field(
+        None, gt=0, lt=1, description="Hold out this fraction of the problems, chosen by their ids."
+    )
+    num_examples: int | None = Field(
+        None, ge=1, description="Evaluate at most this many problems of each environment, always the same."
+    )
+    rollouts_per_example: int = Field(
+        1, ge=1, description="Rollouts of each problem: the largest k of pass@k."
+    )
+    temperature: float = Field(1.0, ge=0, description="The sampling temperature in evaluation; 0 is greedy.")
+    max_tokens: int | None = Field(
+        None, ge=1, description="The most new tokens in a turn of evaluation. As in training if unset."
+    )
+    pass_threshold: float = Field(1.0, description="A rollout passes if its reward is at least this.")
 
 
 class SamplingConfig(Config):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
-from rlcore.records import Group
+from ..core.records import Group
 
 _Z = NormalDist().inv_cdf(0.975)
 

@@ -8,18 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from buffers.catalog import Catalog
-from buffers.problems import ProblemSet
-from orchestrator.concurrency import map_bounded
-from orchestrator.environments.holdout import places
-from orchestrator.environments.mixing import local_ids
-from orchestrator.environments.task import Task
-from orchestrator.eval_config import EvalConfig
-from orchestrator.eval_statistics import measure
-from orchestrator.rollouts import Sampler
-from rlcore.errors import UserError
-from rlcore.records import Group, Origin, Problem, RolloutRequest
-from rlcore.seeds import derive_seed
+from ..core.concurrency import map_bounded
+from ..core.errors import UserError
+from ..core.records import Group, Origin, Problem, RolloutRequest
+from ..core.seeds import derive_seed
+from ..data.holdout import places
+from ..data.mixing import local_ids
+from ..data.problems import Catalog, ProblemSet
+from .config import EvalConfig
+from .environments.task import Task
+from .eval_statistics import measure
+from .rollouts.sampler import Sampler
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
-from orchestrator.batch import Batch
-from orchestrator.client import InferenceClient, Weights
-from orchestrator.worker import Worker, wait_until_done
-from rlcore.disk import files_under, sync
-from rlcore.errors import RunError
-from trainer.errors import StepCancelled, StepFailed, describe_failure
-from trainer.trainer import Trainer
+from ..core.concurrency import wait_until_done
+from ..core.disk import files_under, sync
+from ..core.errors import RunError
+from ..core.threads import JobThread
+from ..trainer.errors import StepCancelled, StepFailed, describe_failure
+from ..trainer.trainer import Trainer
+from .batches.batch import Batch
+from .clients.client import InferenceClient
+from .clients.dialects import Weights
 
 # Taking memory again costs as much as training on a hundred tokens or so, whatever the model's size.
 LONG_TURN_TOKENS = 2048
@@ -47,9 +49,9 @@ class Learner:
         self._client = client
         self._scratch = scratch
         self._timeout = timeout
-        self._worker = Worker("trainer")
+        self._thread = JobThread("trainer")
         # Parts of torch keep the count for each thread, and the bits of a sum depend on it.
-        self._worker.submit(lambda: torch.set_num_threads(threads))
+        self._thread.submit(lambda: torch.set_num_threads(threads))
         self._cancelled = threading.Event()
         self._published: int | None = None
         self._folders: set[Path] = set()
@@ -71,7 +73,7 @@ class Learner:
                 self._trainer.release_memory()
             return {**metrics, "time/train": time.perf_counter() - started}
 
-        return self._worker.submit(train)
+        return self._thread.submit(train)
 
     def cancel_step(self) -> None:
         self._cancelled.set()
@@ -111,7 +113,7 @@ class Learner:
             await self.after_publishing()
 
     async def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
-        job = self._worker.submit(lambda: self._trainer.rescore(prompt, sampled, temperature))
+        job = self._thread.submit(lambda: self._trainer.rescore(prompt, sampled, temperature))
         await self._wait(job)
         return job.result()
 
@@ -128,7 +130,7 @@ class Learner:
         await self._write(save, self._scratch / "final")
 
     def close(self) -> None:
-        self._worker.close()
+        self._thread.close()
 
     def _is_long_turn(self, batch: Batch) -> bool:
         tokens = sum(sample.rollout.sampled_tokens for sample in batch.samples)
@@ -136,7 +138,7 @@ class Learner:
 
     async def _write(self, write: Callable[[Path], None], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        job = self._worker.submit(lambda: write(folder))
+        job = self._thread.submit(lambda: write(folder))
         await self._wait(job)
         try:
             job.result()
@@ -144,9 +146,10 @@ class Learner:
             raise RunError(f"Cannot write the weights to {folder}: {error}") from error
 
     async def _wait(self, job: Future[Any]) -> None:
-        late = f"The trainer has not answered in {self._timeout:g} s (--orchestrator.step-timeout)."
         try:
-            await wait_until_done(job, timeout=self._timeout, late=late)
-        except RunError:
+            await wait_until_done(job, self._timeout)
+        except TimeoutError:
             self.cancel_step()
-            raise TrainerBroken(late) from None
+            raise TrainerBroken(
+                f"The trainer has not answered in {self._timeout:g} s (--orchestrator.step-timeout)."
+            ) from None

@@ -1,31 +1,68 @@
 """The one loop. Step n trains batch n while version n - 1 samples batch n + async_level."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from textwrap import indent
+from typing import Any, TypeVar
 
-from orchestrator.callbacks import Callbacks, RunControl
-from orchestrator.checkpoint.manager import SaveFailed
-from orchestrator.checkpoint.manifest import Summary
-from orchestrator.evaluation import Evaluator
-from orchestrator.grace import Grace, Interrupted
-from orchestrator.learner import Learner, TrainerBroken
-from orchestrator.observer import Observer
-from orchestrator.progress import Progress
-from orchestrator.run_log import RunLog
-from orchestrator.saver import Saver
-from orchestrator.source import BatchSource
-from rlcore.errors import RunError, UserError
-from rlcore.records import Origin
+from ..core.errors import RunError, UserError
+from ..core.records import Origin
+from .batches.batch import BatchSource
+from .batches.run_log import RunLog
+from .callbacks import Callbacks, Observer, RunControl
+from .checkpoint.manager import SaveFailed
+from .checkpoint.manifest import Summary
+from .evaluation import Evaluator
+from .learner import Learner, TrainerBroken
+from .progress import Progress
+from .saver import Saver
 
 logger = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """The run was told to stop, and has reached a point where it can."""
+
+
+class Grace:
+    def __init__(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self._seconds = seconds
+        self._on_expiry = on_expiry
+        self._expired = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self.has_begun = False
+
+    def begin(self) -> None:
+        """Safe in a signal handler. The flag is set at once, so that no further step starts."""
+        self.has_begun = True
+        self._loop.call_soon_threadsafe(self._loop.call_later, self._seconds, self._expire)
+
+    async def allow(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of `work`. If the grace runs out first, cancels it and raises `Interrupted`."""
+        task = asyncio.create_task(work)
+        expiry = asyncio.create_task(self._expired.wait())
+        try:
+            await asyncio.wait([task, expiry], return_when=asyncio.FIRST_COMPLETED)
+            if task.done():
+                return task.result()
+            raise Interrupted
+        finally:
+            task.cancel()
+            expiry.cancel()
+
+    def _expire(self) -> None:
+        self._expired.set()
+        self._on_expiry()
 
 
 @dataclass(kw_only=True)

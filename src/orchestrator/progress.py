@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel
 
-from orchestrator.batch import Batch
-from rlcore.stateful import Slot, Snapshot
+from ..core.stateful import Slot, Snapshot
+from .batches.batch import Batch
 
 
 class Progress(BaseModel):

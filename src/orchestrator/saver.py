@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from orchestrator.callbacks import RunControl
-from orchestrator.checkpoint.config import CheckpointConfig
-from orchestrator.checkpoint.manager import CheckpointManager
-from orchestrator.checkpoint.manifest import Summary, set_eval_reward
-from orchestrator.checkpoint.policy import is_due
+from .callbacks import RunControl
+from .checkpoint.config import CheckpointConfig
+from .checkpoint.manager import CheckpointManager, is_due
+from .checkpoint.manifest import Summary, set_eval_reward
 
 
 class Saver:

@@ -10,20 +10,21 @@ from typing import Any, Self
 import openai
 from pydantic import TypeAdapter
 
-from orchestrator.concurrency import map_bounded
-from orchestrator.endpoint import ChatDialogue, Endpoint, served_model
-from orchestrator.environments.base import Environment, Rows
-from orchestrator.environments.config import EnvironmentConfig
-from orchestrator.environments.factory import build_environment, check_environment, without_stand_in
-from orchestrator.environments.mixing import rows_with_ids
-from orchestrator.environments.rows import as_dataset
-from orchestrator.environments.task import Cast
-from orchestrator.rollouts import RolloutSampler, Sampler
-from policy.tokenizer import ChatTokenizer, load_tokenizer
-from rlcore import records
-from rlcore.errors import UserError
-from rlcore.records import Origin, Rollout
-from rlcore.seeds import derive_seed
+from ..core import records
+from ..core.concurrency import map_bounded
+from ..core.errors import UserError
+from ..core.records import Origin, Rollout
+from ..core.seeds import derive_seed
+from ..data.mixing import rows_with_ids
+from ..data.rows import as_dataset
+from ..model.tokenizer import ChatTokenizer, load_tokenizer
+from .clients.endpoint import Endpoint, served_model
+from .environments.base import Environment, Rows
+from .environments.config import EnvironmentConfig
+from .environments.factory import build_environment, check_environment, without_stand_in
+from .environments.task import EnvironmentSet
+from .rollouts.dialogue import ChatDialogue
+from .rollouts.sampler import RolloutSampler, Sampler
 
 _REQUEST_SECONDS = 3600.0
 _TOKENIZER_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -93,15 +94,15 @@ async def run_rollouts(
     listed = list(requests)
     if not listed:
         return []
-    cast = Cast({None: environment})
+    environments = EnvironmentSet({None: environment})
     model = model or await served_model(client, "model=")
     endpoint = Endpoint(client, model, max_concurrent=max_concurrent, timeout=_REQUEST_SECONDS)
     if tokenizer is None:
-        sampler, origin = Sampler(cast, partial(ChatDialogue, endpoint=endpoint), timeout), Origin()
+        sampler, origin = Sampler(environments, partial(ChatDialogue, endpoint=endpoint), timeout), Origin()
     else:
         loaded = await asyncio.to_thread(_find_tokenizer, os.fspath(tokenizer))
         seq_len = seq_len or loaded.context_length or 2048
-        sampler = RolloutSampler(cast, endpoint, loaded, seq_len=seq_len, timeout=timeout)
+        sampler = RolloutSampler(environments, endpoint, loaded, seq_len=seq_len, timeout=timeout)
         origin = Origin(tokenizer=loaded.fingerprint)
     return await _sample_by_problem(sampler, listed, origin, max_concurrent)
 

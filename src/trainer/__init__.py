@@ -1,1 +1,1 @@
-"""Turns scored rollouts into weight updates."""
+"""From a batch to new weights."""

@@ -1,15 +1,15 @@
 """The parts that each algorithm is made of."""
 
-from policy.heads import Decoding, Heads, ILQLHeads, ValueHead
-from policy.scorer import Scorer
-from rlcore.errors import UserError
-from trainer.config import Algorithm, ILQLConfig, PPOConfig, TrainerConfig
-from trainer.gradient import PolicyGradient
-from trainer.ilql import ILQL
-from trainer.objective import Objective
-from trainer.passes import Passes
-from trainer.ppo import PPO
-from trainer.sft import Imitation
+from ..core.errors import UserError
+from ..model.heads import Decoding, Heads, ILQLHeads, ValueHead
+from ..model.scorer import Scorer
+from .batching.passes import Passes
+from .config import Algorithm, ILQLConfig, PPOConfig, TrainerConfig
+from .objectives.base import Objective
+from .objectives.ilql import ILQL
+from .objectives.policy_gradient import PolicyGradient
+from .objectives.ppo import PPO
+from .objectives.sft import SFT
 
 
 def choose_parts(
@@ -26,7 +26,7 @@ def choose_parts(
                 loss = loss.model_copy(update={"norm_type": "constant", "norm_length": 1})
             return PolicyGradient(loss, passes), None
         case "sft":
-            return Imitation(passes), None
+            return SFT(passes), None
         case "ppo":
             head = ValueHead(_sizes(passes.policy, algorithm)[0]).to(device)
             return PPO(

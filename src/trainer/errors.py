@@ -2,8 +2,8 @@
 
 import torch
 
-from policy.devices import describe_shortage
-from rlcore.plugins import describe_error
+from ..core.plugins import describe_error
+from ..model.devices import describe_shortage
 
 
 class StepCancelled(Exception):

@@ -9,27 +9,33 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from policy.adapters import Adapter
-from policy.blocks import checkpoint_activations
-from policy.heads import Heads
-from policy.lean import slim_layers
-from policy.linear import speed_up_linears
-from policy.loading import load_model
-from policy.scorer import Scorer
-from policy.source import ModelSource
-from policy.tokenizer import ChatTokenizer
-from policy.tree import build_rows
-from policy.tree_attention import BLOCK_NODES
-from policy.tree_support import largest_tree, takes_blocks
-from policy.weights import load_weights
-from rlcore.errors import UserError
-from trainer.config import TrainerConfig
-from trainer.team import Team
+from ..core.errors import UserError
+from ..model.adapters import Adapter
+from ..model.blocks import checkpoint_activations
+from ..model.heads import Heads
+from ..model.kernels.fused import fuse_layers
+from ..model.kernels.linear import speed_up_linears
+from ..model.kernels.tree_attention import BLOCK_NODES
+from ..model.loading import load_model
+from ..model.scorer import Scorer
+from ..model.source import ModelSource
+from ..model.tokenizer import ChatTokenizer
+from ..model.tree import build_rows
+from ..model.tree_support import largest_tree, takes_blocks
+from ..model.weights import load_weights
+from .communicator import Communicator
+from .config import TrainerConfig
 
 
 class TrainedModel:
     def __init__(
-        self, config: TrainerConfig, source: ModelSource, seed: int, team: Team, *, needs_reference: bool
+        self,
+        config: TrainerConfig,
+        source: ModelSource,
+        seed: int,
+        team: Communicator,
+        *,
+        needs_reference: bool,
     ) -> None:
         self._source, self._team = source, team
         self._tokenizer = ChatTokenizer.load(source.path)
@@ -112,7 +118,7 @@ class TrainedModel:
         self._team.place(scorer.model, self._device, self._dtype)
         speed_up_linears(scorer.model, but=scorer.head.linear)
         if self._device.type == "cpu" and self._dtype == torch.float32:
-            slim_layers(scorer.model)
+            fuse_layers(scorer.model)
         scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
         scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.shards)
         if scorer.is_sharded:

@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from policy.shards import fill, is_sharded, own_rows
-from rlcore.errors import UserError
-from rlcore.heap import LARGEST_REUSED_BYTES
-from rlcore.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
-from trainer.config import OptimizerConfig
-from trainer.team import ALONE, Team
+from ..core.errors import UserError
+from ..core.memory import LARGEST_REUSED_BYTES
+from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from ..model.shards import fill, is_sharded, own_rows
+from .communicator import ALONE, Communicator
+from .config import OptimizerConfig
 
 _WAY_OUT = "Pass --ckpt.skip-optimizer to resume with a fresh optimizer."
 
@@ -23,7 +23,7 @@ class Optimizer:
     """Only the running averages are state. Every hyper-parameter comes from the config, also on a resume."""
 
     def __init__(
-        self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter], team: Team = ALONE
+        self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter], team: Communicator = ALONE
     ) -> None:
         """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel."""
         self._config, self._team = config, team

@@ -10,26 +10,25 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from policy.devices import must_fit
-from policy.logprobs import Targets
-from policy.source import ModelSource
-from policy.tree import build_rows
-from rlcore.heap import return_freed_memory
-from rlcore.records import Sample
-from rlcore.seeds import derive_seed
-from rlcore.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
-from trainer.algorithms import choose_parts
-from trainer.config import Algorithm, TrainerConfig
-from trainer.determinism import Determinism
-from trainer.errors import StepFailed
-from trainer.model import TrainedModel
-from trainer.optimizer import Optimizer
-from trainer.packing import Packer
-from trainer.passes import Passes
-from trainer.pieces import Windows
-from trainer.schedule import check_schedule, learning_rate
-from trainer.team import ALONE, Team
-from trainer.updates import SKIP_REASONS, Update, apply_gradients, summarise
+from ..core.memory import return_freed_memory
+from ..core.records import Sample
+from ..core.seeds import derive_seed
+from ..core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
+from ..model.devices import must_fit
+from ..model.kernels.logprobs import Targets
+from ..model.source import ModelSource
+from ..model.tree import build_rows
+from .algorithms import choose_parts
+from .batching.packing import Packer
+from .batching.passes import Passes
+from .batching.segments import Windows
+from .communicator import ALONE, Communicator
+from .config import Algorithm, TrainerConfig, check_schedule, learning_rate
+from .determinism import Determinism
+from .errors import StepFailed
+from .model import TrainedModel
+from .optimizer import Optimizer
+from .updates import SKIP_REASONS, Update, apply_gradients, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Trainer:
         micro_batch_size: int | None,
         algorithm: Algorithm = "grpo",
         weights: Path | None = None,
-        team: Team = ALONE,
+        team: Communicator = ALONE,
     ) -> None:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)

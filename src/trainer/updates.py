@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from trainer.errors import StepCancelled, StepFailed
-from trainer.objective import Gradient, GradientReport
-from trainer.optimizer import Optimizer
-from trainer.team import Team
+from .communicator import Communicator
+from .errors import StepCancelled, StepFailed
+from .objectives.base import Gradient, GradientReport
+from .optimizer import Optimizer
 
 SKIP_REASONS = ("no_tokens", "no_signal", "non_finite")
 
@@ -27,7 +27,11 @@ class Update:
 
 
 def apply_gradients(
-    gradients: Iterable[Gradient], optimizer: Optimizer, team: Team, lr: float, cancelled: threading.Event
+    gradients: Iterable[Gradient],
+    optimizer: Optimizer,
+    team: Communicator,
+    lr: float,
+    cancelled: threading.Event,
 ) -> list[Update]:
     """Make all the updates or, with `StepCancelled` or `StepFailed`, none."""
     updates, is_untouched = [], True

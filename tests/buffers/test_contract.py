@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 from datasets import load_from_disk
 
-from rlcore.stateful import Slot
+from rl.core.stateful import Slot
 from tests.support.buffers import Simulation, buffer_of, dataset_of, files_of, group_of, saved_rows
 
 KINDS = {

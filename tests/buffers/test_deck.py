@@ -3,7 +3,7 @@ from collections import Counter
 
 import numpy as np
 
-from buffers.deck import Deck, DeckState
+from rl.buffers.deck import Deck, DeckState
 
 
 def test_rows_stay_in_the_piles_they_were_moved_to():

@@ -1,9 +1,9 @@
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from buffers.config import BufferConfig
-from buffers.factory import check_buffer
-from rlcore.errors import UserError
+from rl.buffers.config import BufferConfig
+from rl.buffers.factory import check_buffer
+from rl.core.errors import UserError
 from tests.support.buffers import Simulation, buffer_of, dataset_of, group_of
 
 EXAMPLE = "examples/my_buffer.py:RestSolved"

@@ -3,12 +3,12 @@ import json
 import pytest
 from datasets import load_from_disk
 
-from buffers.export import write_rows
-from buffers.offline import StoredBuffer
-from buffers.writing import Rows
-from rlcore.errors import UserError
-from rlcore.records import Origin
-from rlcore.tables import read_table
+from rl.buffers.filtering import StoredBuffer
+from rl.buffers.storage.export import write_rows
+from rl.buffers.storage.writing import Rows
+from rl.core.errors import UserError
+from rl.core.records import Origin
+from rl.data.tables import read_table
 from tests.support.buffers import ORIGIN, Simulation, buffer_of, dataset_of, group_of, saved_rows
 
 DATASET = dataset_of(10, rate=[0.5] * 10)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from inference.batched import BatchedRunner
-from inference.generation import Order
-from inference.sampling import Sampling
-from tests.inference.test_engine import crowd, prompt, sample, sample_cold_and_alone, start
+from rl.server.engine.batched import BatchedRunner
+from rl.server.engine.generation import SequenceRequest
+from rl.server.engine.sampling import SamplingParams
+from tests.server.engine.test_engine import crowd, prompt, sample, sample_cold_and_alone, start
 from tests.support.models import build_wide_model
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +28,10 @@ MODELS = {
 def test_it_is_batched_and_the_same_alone_or_crowded_and_cold_or_warm(tmp_path, name):
     path = build_wide_model(tmp_path, **MODELS[name])
     # Softmax changes its kernel with the length of a row.
-    orders = [*crowd(), *(Order(prompt(length, 99), length, 3, Sampling()) for length in (1023, 1100, 2300))]
+    orders = [
+        *crowd(),
+        *(SequenceRequest(prompt(length, 99), length, 3, SamplingParams()) for length in (1023, 1100, 2300)),
+    ]
     with start(path) as engine:
         assert isinstance(engine.model.runner, BatchedRunner)
         crowded = sample(engine, orders)

@@ -7,9 +7,14 @@ import torch
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from policy.loading import load_model
-from policy.source import ModelSource
-from policy.tree_attention import BlockwiseMask
+from rl.model.kernels.tree_attention import BlockwiseMask
+from rl.model.loading import load_model
+from rl.model.source import ModelSource
+from rl.trainer.config import TrainerConfig
+from rl.trainer.distributed.fsdp import FSDPCommunicator
+from rl.trainer.distributed.rank import RankInfo
+from rl.trainer.distributed.rendezvous import destroy_process_groups, init_process_groups
+from rl.trainer.trainer import Trainer
 from tests.support.models import build_model
 from tests.support.samples import (
     gradient_of,
@@ -22,11 +27,6 @@ from tests.support.samples import (
     train,
 )
 from tests.trainer.test_gradient import MODELS, SHARP, STILL, plain_loss
-from trainer.config import TrainerConfig
-from trainer.distributed.meeting import meet, part
-from trainer.distributed.seat import Seat
-from trainer.distributed.sharded import ShardedTeam
-from trainer.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -124,13 +124,13 @@ def test_a_model_with_an_unordered_operation_trains_and_the_run_says_so(
 @pytest.fixture(scope="module")
 def team_of_one(tmp_path_factory):
     """NCCL takes one rank a GPU, so this is as much of FSDP2 as one GPU can show."""
-    seat = Seat(0, 1, 0, tmp_path_factory.mktemp("team") / "store")
+    seat = RankInfo(0, 1, 0, tmp_path_factory.mktemp("team") / "store")
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             patch.setenv(name, "lo")
-        meet(seat)
-        yield ShardedTeam(seat, "cuda")
-        part()
+        init_process_groups(seat)
+        yield FSDPCommunicator(seat, "cuda")
+        destroy_process_groups()
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -4,8 +4,8 @@ from statistics import fmean
 
 import pytest
 
-from orchestrator.eval_statistics import confidence_interval, measure, pass_at_k
-from rlcore.records import Failure, Group, Origin, Rollout
+from rl.core.records import Failure, Group, Origin, Rollout
+from rl.orchestrator.eval_statistics import confidence_interval, measure, pass_at_k
 
 
 def group(*rewards):

@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from orchestrator.eval_config import EvalConfig
-from orchestrator.evaluation import Evaluator
-from orchestrator.rollouts import RolloutSampler
-from rlcore.errors import UserError
-from rlcore.records import Origin
+from rl.core.errors import UserError
+from rl.core.records import Origin
+from rl.orchestrator.config import EvalConfig
+from rl.orchestrator.evaluation import Evaluator
+from rl.orchestrator.rollouts.sampler import RolloutSampler
 from tests.support.episodes import ScriptedModel, chat_tokenizer
 from tests.support.tasks import qa_table, task_of
 

@@ -5,9 +5,9 @@ import openai
 import pytest
 
 import rl
-from buffers.ids import problem_ids
-from orchestrator.environments.rows import as_dataset
-from rlcore.errors import RunError
+from rl.core.errors import RunError
+from rl.data.ids import problem_ids
+from rl.data.rows import as_dataset
 from tests.support.episodes import Chat
 from tests.support.server import running_server
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from datasets import Dataset, load_from_disk
 from pydantic import TypeAdapter
 
-from buffers.base import Buffer
-from buffers.config import BufferConfig
-from buffers.factory import build_buffer
-from buffers.problems import ProblemSet
-from rlcore.records import Failure, Group, Origin, Problem, Rollout, Trace
+from rl.buffers.base import Buffer
+from rl.buffers.config import BufferConfig
+from rl.buffers.factory import build_buffer
+from rl.core.records import Failure, Group, Origin, Problem, Rollout, Trace
+from rl.data.problems import ProblemSet
 
 ORIGIN = Origin("run", "tokenizer")
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from orchestrator.environments.task import Cast
-from orchestrator.rollouts import RolloutSampler
-from policy.tokenizer import ChatTokenizer
 from rl import Environment, Problem, RolloutRequest
-from rlcore.records import Completion, Origin
+from rl.core.records import Completion, Origin
+from rl.model.tokenizer import ChatTokenizer
+from rl.orchestrator.environments.task import EnvironmentSet
+from rl.orchestrator.rollouts.sampler import RolloutSampler
 from tests.support.models import build_tokenizer
 
 
@@ -62,7 +62,7 @@ def play(
 ):
     """A group of `count` rollouts, whose seeds are 0, 1, ..."""
     sampler = RolloutSampler(
-        Cast({None: environment}), model, model.tokenizer, seq_len=seq_len, timeout=timeout
+        EnvironmentSet({None: environment}), model, model.tokenizer, seq_len=seq_len, timeout=timeout
     )
     problem = problem or Problem("p", prompt)
     requests = [RolloutRequest(problem, seed, max_tokens=max_tokens) for seed in range(count)]

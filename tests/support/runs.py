@@ -150,7 +150,7 @@ def server_of(process):
     """The launcher's embedded server, if it has a live one."""
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(process.pid).children():
-            if not is_gone(child) and "server_child" in " ".join(child.cmdline()):
+            if not is_gone(child) and "serve_embedded" in " ".join(child.cmdline()):
                 return child
     return None
 

@@ -6,12 +6,12 @@ import threading
 
 import torch
 
-from policy.source import ModelSource
-from rlcore.disk import files_under
-from rlcore.records import Origin, Rollout, Sample, Trace
-from rlcore.stateful import Slot
-from trainer.config import TrainerConfig
-from trainer.trainer import Trainer
+from rl.core.disk import files_under
+from rl.core.records import Origin, Rollout, Sample, Trace
+from rl.core.stateful import Slot
+from rl.model.source import ModelSource
+from rl.trainer.config import TrainerConfig
+from rl.trainer.trainer import Trainer
 
 
 def make_trace(prompt, completion, logprob=-5.5):

@@ -6,10 +6,10 @@ import threading
 import time
 from pathlib import Path
 
-from inference.config import InferenceConfig
-from inference.server import HttpServer, create_app
-from policy.source import resolve_model
-from rlcore.config import ModelConfig
+from rl.core.config import ModelConfig
+from rl.model.source import resolve_model
+from rl.server.app import HttpServer, create_app
+from rl.server.config import InferenceConfig
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ import torch
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
-from inference.server import HttpServer
-from policy.loading import load_model
+from rl.model.loading import load_model
+from rl.server.app import HttpServer
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_answers.json").read_text())
 _LOADING = threading.Lock()

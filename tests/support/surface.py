@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import rl
-from inference.config import InferenceConfig
-from inference.requests import ChatRequest, CompletionRequest, WeightUpdate
-from inference.server import create_app
-from policy.source import ModelSource
 from rl.cli import COMMANDS, _load
-from rl.completion import complete
-from rl.config import RunConfig
-from rl.settings.schema import Shape, walk
+from rl.cli.completion import complete
+from rl.cli.settings.schema import Shape, walk
+from rl.model.source import ModelSource
+from rl.run.config import RunConfig
+from rl.server.app import create_app
+from rl.server.config import InferenceConfig
+from rl.server.requests import ChatRequest, CompletionRequest, WeightUpdate
 from tests.support.models import build_model
 
 _PROTOCOL = ("__init__", "__len__", "__getitem__")

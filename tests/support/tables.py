@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from orchestrator.rewards.functions import Attempt
+from rl.orchestrator.rewards.functions import Attempt
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +32,8 @@ def write_grader(folder, source):
 
 
 def open_rubric(reward, *, workers=2, timeout=60):
-    from orchestrator.environments.qa_config import QAArgs
-    from orchestrator.rewards.rubric import Rubric
+    from rl.orchestrator.environments.config import QAArgs
+    from rl.orchestrator.rewards.rubric import Rubric
 
     return closing(Rubric(QAArgs(dataset_name="-", reward=reward).reward, workers=workers, timeout=timeout))
 

@@ -4,9 +4,9 @@ import json
 
 from pydantic import TypeAdapter
 
-from buffers.catalog import Catalog
-from orchestrator.environments.config import EnvironmentConfig
-from orchestrator.environments.loading import load_task
+from rl.data.problems import Catalog
+from rl.orchestrator.environments.config import EnvironmentConfig
+from rl.orchestrator.environments.task import load_task
 
 
 def task_of(*tables, holdout=None):

@@ -4,9 +4,9 @@ import json
 import math
 import random
 
-from orchestrator.batch import Batch, Entry
-from orchestrator.run_log import RunLog
-from rlcore.records import Origin, Rollout
+from rl.core.records import Origin, Rollout
+from rl.orchestrator.batches.batch import Batch, Entry
+from rl.orchestrator.batches.run_log import RunLog
 
 AWKWARD = (
     '[bold red]x[/] [/nope] \x1b[2J\x1b]0;title\x07 </script><!-- <img src=x onerror="window.ran=1"> '

@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from trainer.config import TrainerConfig
+from rl.trainer.config import TrainerConfig
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
+from rl.trainer.determinism import MODES
 from tests.support.samples import make_batch, make_trainer, train, weights_of
-from trainer.determinism import MODES
 
 
 @pytest.mark.parametrize(("from_length", "is_foreseen"), [(1, True), (9, False)])

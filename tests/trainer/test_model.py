@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from policy.tree import Tree
-from policy.tree_attention import BLOCK_NODES
+from rl.model.kernels.tree_attention import BLOCK_NODES
+from rl.model.tree import Tree
 from tests.support.models import build_model
 from tests.support.samples import (
     gradient_of,

@@ -1,8 +1,7 @@
 import pytest
 
-from rlcore.errors import UserError
-from trainer.config import CosineSchedulerConfig, TrainerConfig
-from trainer.schedule import check_schedule, learning_rate
+from rl.core.errors import UserError
+from rl.trainer.config import CosineSchedulerConfig, TrainerConfig, check_schedule, learning_rate
 
 
 @pytest.mark.parametrize(

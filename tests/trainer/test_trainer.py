@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from policy.loading import load_model
-from rlcore.errors import UserError
-from rlcore.records import Trace
-from rlcore.stateful import Slot
+from rl.core.errors import UserError
+from rl.core.records import Trace
+from rl.core.stateful import Slot
+from rl.model.loading import load_model
+from rl.trainer.errors import StepCancelled, StepFailed
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import (
     gradient_of,
@@ -22,7 +23,6 @@ from tests.support.samples import (
     train,
     weights_of,
 )
-from trainer.errors import StepCancelled, StepFailed
 
 
 def save(trainer, root):

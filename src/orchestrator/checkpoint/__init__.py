@@ -1,1 +1,1 @@
-"""Saving, finding, verifying and pruning checkpoints."""
+"""Saving and restoring all of a run's state in one step."""

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from rlcore.config import Config
+from ...core.config import Config
 
 RESUME_KEYS = frozenset({"resume_step", "resume_from", "skip_buffer", "skip_optimizer"})
 """These describe one launch, not the run, so a saved config leaves them out."""

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-from orchestrator.checkpoint.config import CheckpointConfig
-from orchestrator.checkpoint.manifest import Summary
-from orchestrator.checkpoint.policy import expired_steps
-from orchestrator.checkpoint.store import Checkpoint, CheckpointStore
-from orchestrator.worker import Worker, wait_until_done
-from rlcore.errors import RunError
-from rlcore.stateful import Slot, Snapshot, Stateful
+from ...core.concurrency import wait_until_done
+from ...core.errors import RunError
+from ...core.stateful import Slot, Snapshot, Stateful
+from ...core.threads import JobThread
+from .config import CheckpointConfig
+from .manifest import Manifest, Summary
+from .store import Checkpoint, CheckpointStore, rank_by_reward
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class CheckpointManager:
         self.store = store
         self._parts = parts
         self._config = config
-        self._writer = Worker("checkpoint")
+        self._writer = JobThread("checkpoint")
         self._saving: Future[Path] | None = None
 
     def load(self, checkpoint: Checkpoint, *, skip: Collection[str] = ()) -> None:
@@ -51,12 +51,14 @@ class CheckpointManager:
         """The checkpoint of the last save, once, when it is committed. Raises `SaveFailed` if it is not."""
         if self._saving is None:
             return None
-        late = f"A save has not finished after {self._config.timeout:g} s (--ckpt.timeout)."
         try:
-            await wait_until_done(self._saving, timeout=self._config.timeout, late=late)
-        except RunError as error:
+            await wait_until_done(self._saving, self._config.timeout)
+        except TimeoutError:
             self._saving = None
-            raise SaveFailed(f"{error} Earlier checkpoints are unharmed.") from None
+            raise SaveFailed(
+                f"A save has not finished after {self._config.timeout:g} s (--ckpt.timeout). "
+                "Earlier checkpoints are unharmed."
+            ) from None
         saving, self._saving = self._saving, None
         return saving.result()
 
@@ -85,3 +87,21 @@ class CheckpointManager:
                 self.store.delete(step)
             except OSError as error:
                 logger.warning("Cannot delete the old checkpoint %s: %s.", self.store.path(step), error)
+
+
+def is_due(config: CheckpointConfig, step: int, *, evaluated: bool, seconds_since_save: float) -> bool:
+    return (
+        step % config.interval == 0
+        or (config.interval_minutes is not None and seconds_since_save >= 60 * config.interval_minutes)
+        or (config.keep_best is not None and evaluated)
+    )
+
+
+def expired_steps(config: CheckpointConfig, saved: list[Manifest]) -> list[int]:
+    """Which of `saved`, oldest first, no retention rule keeps."""
+    if config.keep is None and config.keep_every is None and config.keep_best is None:
+        return []
+    kept = saved[-(config.keep or 1) :] + rank_by_reward(saved)[: config.keep_best or 0]
+    if config.keep_every:
+        kept += [summary for summary in saved if summary.step % config.keep_every == 0]
+    return sorted({summary.step for summary in saved} - {summary.step for summary in kept})

@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ValidationError
 
-from rlcore.disk import files_under, replace_file
-from rlcore.errors import UserError
+from ...core.disk import files_under, replace_file
+from ...core.errors import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -8,16 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from orchestrator.checkpoint.manifest import (
-    MANIFEST,
-    DamagedCheckpoint,
-    Manifest,
-    Summary,
-    verify,
-    write_manifest,
-)
-from rlcore.disk import sync
-from rlcore.errors import UserError
+from ...core.disk import sync
+from ...core.errors import UserError
+from .manifest import MANIFEST, DamagedCheckpoint, Manifest, Summary, verify, write_manifest
 
 logger = logging.getLogger(__name__)
 

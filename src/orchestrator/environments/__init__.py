@@ -1,1 +1,1 @@
-"""What the model is asked, and how its answers are scored."""
+"""Tasks: their problems, their side of the conversation and their reward."""

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from orchestrator.environments.columns import read_problem
-from rlcore.records import Message, Problem
+from ...core.records import Message, Problem, Score
+from ...data.columns import read_problem
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -16,14 +16,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MaybeAsync: TypeAlias = T | Awaitable[T]
 Rows: TypeAlias = "Dataset | Iterable[Mapping[str, Any]]"
-
-
-@dataclass(frozen=True, slots=True)
-class Score:
-    """A reward, and named parts that are logged beside it."""
-
-    reward: float
-    parts: Mapping[str, float] = field(default_factory=dict)
 
 
 Verdict: TypeAlias = float | Mapping[str, float] | Score | None

@@ -3,15 +3,54 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, field_validator
 
-from orchestrator.environments.qa_config import QAArgs
-from rlcore.config import Config
+from ...core.config import Config
+from ..rewards.config import FunctionReward, PlainReward, RewardConfig
 
 BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "verifiers")
 
 _ID = f"The task: {', '.join(BUILT_IN_ENVIRONMENTS)}, or your own as ./my_env.py, a module or an entry point."
 _ARGS = "The environment's own arguments."
+
+
+class QAArgs(Config):
+    dataset_name: str = Field(
+        min_length=1,
+        description="A hub dataset, a dataset folder, or a Parquet, JSONL, JSON, CSV or TSV file.",
+    )
+    dataset_subset: str | None = Field(None, description="The subset of a hub dataset that has several.")
+    dataset_split: str | None = Field(
+        None, description="The split to train on: by default, train or the only one."
+    )
+    eval_dataset_name: str | None = Field(None, description="Another dataset or file to evaluate on.")
+    eval_subset: str | None = Field(None, description="The subset to evaluate on.")
+    eval_split: str | None = Field(None, description="The split to evaluate on.")
+    system_prompt: str | None = Field(None, description="Put before each prompt that has no system message.")
+    prompt_column: str | None = Field(None, description="By default: prompt, question, problem or messages.")
+    answer_column: str | None = Field(None, description="By default: answer, ground_truth or solution.")
+    task_column: str | None = Field(None, description="By default: task.")
+    info_column: str | None = Field(None, description="By default: info.")
+    reward: list[RewardConfig] = Field(
+        default_factory=lambda: list[RewardConfig]([PlainReward()]),
+        min_length=1,
+        description="exact, number, math, similarity, regex:PATTERN, my_file.py:fn, a table, or a list.",
+    )
+    reward_timeout: float = Field(
+        60.0, gt=0, description="Seconds after which one call of a grader is stopped."
+    )
+    reward_workers: int = Field(
+        4, gt=0, description="The most calls of one plain grader at a time, each in a process."
+    )
+
+    @field_validator("reward", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+    def user_code(self) -> list[str]:
+        """The plug-ins that grading would run."""
+        return [reward.function for reward in self.reward if isinstance(reward, FunctionReward)]
 
 
 class _Common(Config):

@@ -9,9 +9,11 @@ from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from orchestrator.environments.base import Environment
-from orchestrator.environments.calls import call_at_start
-from orchestrator.environments.config import (
+from ...core.concurrency import call_and_wait
+from ...core.errors import UserError, suggest
+from ...core.plugins import describe_error, load_plugin, split_spec, type_hint
+from .base import Environment
+from .config import (
     BUILT_IN_ENVIRONMENTS,
     CustomEnvironmentConfig,
     EnvironmentConfig,
@@ -19,26 +21,23 @@ from orchestrator.environments.config import (
     ReverseTextConfig,
     VerifiersConfig,
 )
-from orchestrator.environments.signatures import type_hint
-from rlcore.errors import UserError, suggest
-from rlcore.plugins import load_plugin, split_spec
 
 ENTRY_POINT_GROUP = "rl.environments"
 
 
 def build_environment(config: EnvironmentConfig) -> Environment:
     if isinstance(config, ReverseTextConfig):
-        from orchestrator.environments.reverse_text import ReverseText
+        from .reverse_text import ReverseText
 
         return ReverseText(config.args, environment_name(config))
     if isinstance(config, QAConfig):
-        from orchestrator.environments.qa import QAEnvironment
+        from .qa import QAEnvironment
 
         return QAEnvironment(config.args, environment_name(config))
     if isinstance(config, VerifiersConfig):
-        from orchestrator.environments.verifiers_adapter import load_verifiers
+        from .verifiers_adapter import load_verifiers
 
-        return load_verifiers(config.args)
+        return load_verifiers(config.args, load_with_args)
     environment = load_with_args(config.id, config.args)
     check_environment(environment, config.id)
     return environment  # type: ignore[no-any-return]
@@ -125,3 +124,14 @@ def _converted(load: Callable[..., Any], parameter: inspect.Parameter, value: An
         raise UserError(f"{spec}: the argument {parameter.name} cannot be {value!r}. {reason}.") from error
     except (PydanticUserError, NameError):  # A hint that cannot be checked.
         return value
+
+
+def call_at_start(what: str, function: Callable[[], Any]) -> Any:
+    """The result of set-up code, run on this thread. If it fails, the message begins with `what`."""
+    try:
+        result = function()
+        return call_and_wait(lambda: result, None) if inspect.isawaitable(result) else result
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{what} failed: {describe_error(error)}") from error

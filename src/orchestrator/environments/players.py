@@ -5,12 +5,12 @@ import reprlib
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from orchestrator.environments.base import Environment, Episode
-from orchestrator.environments.calls import call_user_code
-from orchestrator.environments.tool_text import parse_tool_calls
-from orchestrator.environments.tools import Toolbox
-from rlcore.errors import UserError
-from rlcore.records import Message
+from ...core.concurrency import call_user_code
+from ...core.errors import UserError
+from ...core.records import Message
+from .base import Environment, Episode
+from .tool_text import parse_tool_calls
+from .tools import Toolbox
 
 TakeTurn = Callable[[Sequence[Mapping[str, Any]]], Awaitable[bool]]
 """Given the tools' schemas, has the model add a turn to the episode. False if there was no room for one."""

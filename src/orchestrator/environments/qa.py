@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.environments.base import Environment, Episode, Score
-from orchestrator.environments.columns import Columns, check_problems, read_problem
-from orchestrator.environments.mixing import own_columns, own_rows
-from orchestrator.environments.qa_config import QAArgs
-from orchestrator.rewards.functions import Attempt, GraderError
-from orchestrator.rewards.rubric import Rubric
-from rlcore.records import Message, Problem
-from rlcore.tables import read_table
+from ...core.records import Message, Problem, Score
+from ...data.columns import Columns, check_problems, read_problem
+from ...data.mixing import own_columns, own_rows
+from ...data.tables import read_table
+from ..rewards.functions import Attempt, GraderError
+from ..rewards.rubric import Rubric
+from .base import Environment, Episode
+from .config import QAArgs
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -9,14 +9,14 @@ from typing import Any
 
 from datasets import Dataset
 
-from orchestrator.environments.base import Environment, Episode
-from orchestrator.environments.columns import check_problems, read_problem
-from orchestrator.environments.config import ReverseTextArgs
-from orchestrator.environments.mixing import own_rows
-from rlcore.errors import UserError
-from rlcore.records import Message, Problem
-from rlcore.seeds import derive_seed
-from rlcore.tables import read_table
+from ...core.errors import UserError
+from ...core.records import Message, Problem
+from ...core.seeds import derive_seed
+from ...data.columns import check_problems, read_problem
+from ...data.mixing import own_rows
+from ...data.tables import read_table
+from .base import Environment, Episode
+from .config import ReverseTextArgs
 
 # fmt: off
 NOUNS = (

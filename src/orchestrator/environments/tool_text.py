@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from rlcore.records import Message
+from ...core.records import Message
 
 _CALL_FORMAT = '<tool_call>{"name": "...", "arguments": {...}}</tool_call>'
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)

@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from orchestrator.environments.base import Episode
-from orchestrator.environments.calls import call_user_code
-from orchestrator.environments.signatures import type_hint
-from orchestrator.environments.tool_text import ToolCall
-from rlcore.errors import UserError
-from rlcore.records import Message
+from ...core.concurrency import call_user_code
+from ...core.errors import UserError
+from ...core.plugins import type_hint
+from ...core.records import Message
+from .base import Episode
+from .tool_text import ToolCall
 
 _EPISODE = "episode"
 """A parameter of this name is given the episode, and is hidden from the model."""

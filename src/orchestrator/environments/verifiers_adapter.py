@@ -15,16 +15,15 @@ from typing import Any
 
 from datasets import Dataset
 
-from buffers.ids import problem_ids
-from orchestrator.environments.base import Environment, Episode, Score
-from orchestrator.environments.calls import call_user_code
-from orchestrator.environments.columns import Columns, read_problem
-from orchestrator.environments.config import VerifiersArgs
-from orchestrator.environments.factory import load_with_args
-from orchestrator.environments.players import TakeTurn
-from rlcore.errors import UserError
-from rlcore.plugins import split_spec
-from rlcore.records import Problem
+from ...core.concurrency import call_user_code
+from ...core.errors import UserError
+from ...core.plugins import split_spec
+from ...core.records import Problem, Score
+from ...data.columns import Columns, read_problem
+from ...data.ids import problem_ids
+from .base import Environment, Episode
+from .config import VerifiersArgs
+from .players import TakeTurn
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ _STATE = "verifiers_state"
 _reward_errors: ContextVar[list[Exception]] = ContextVar("reward_errors")
 
 
-def load_verifiers(args: VerifiersArgs) -> Environment:
+def load_verifiers(args: VerifiersArgs, load: Callable[[str, Mapping[str, Any]], Any]) -> Environment:
     try:
         from verifiers import Environment as TheirEnvironment
     except ImportError as error:
@@ -42,7 +41,7 @@ def load_verifiers(args: VerifiersArgs) -> Environment:
     is_file = split_spec(args.env_id)[0].endswith(".py")
     spec = args.env_id if is_file else args.env_id.rpartition("/")[2].replace("-", "_")
     with _keeping_signal_handlers():
-        theirs = load_with_args(spec, args.env_args)
+        theirs = load(spec, args.env_args)
     if not isinstance(theirs, TheirEnvironment):
         raise UserError(f"{args.env_id} gave a {type(theirs).__name__}, not a verifiers environment.")
     return VerifiersEnvironment(theirs)
@@ -79,7 +78,7 @@ class VerifiersEnvironment(Environment):
         return replace(read_problem(problem_id, row, Columns(prompt="prompt")), info=info)
 
     async def play_episode(self, episode: Episode, take_turn: TakeTurn) -> None:
-        from orchestrator.environments.verifiers_client import EpisodeClient
+        from .verifiers_client import EpisodeClient
 
         row = {name: value for name, value in episode.problem.info.items() if value is not None}
         state = await self._theirs.rollout(row, EpisodeClient(episode, take_turn), "policy", {})

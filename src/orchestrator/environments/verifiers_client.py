@@ -8,10 +8,10 @@ from verifiers.clients import Client
 from verifiers.errors import OverlongPromptError
 from verifiers.types import Response, ResponseMessage, ToolCall, Usage
 
-from orchestrator.environments.base import Episode
-from orchestrator.environments.players import TakeTurn
-from orchestrator.environments.tool_text import parse_tool_calls
-from rlcore.records import Message
+from ...core.records import Message
+from .base import Episode
+from .players import TakeTurn
+from .tool_text import parse_tool_calls
 
 _OUR_CALL = "rl-call-"
 

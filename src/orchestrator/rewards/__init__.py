@@ -1,1 +1,1 @@
-"""Graders, the worker processes that run them, and the rubric that weighs their scores."""
+"""The graders of the `qa` environment."""

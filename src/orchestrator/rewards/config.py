@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from rlcore.config import Config
+from ...core.config import Config
 
 PLAIN_REWARDS = ("exact", "number", "math", "similarity")
 

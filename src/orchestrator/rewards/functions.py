@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlcore.errors import UserError
-from rlcore.records import Message, Prompt
+from ...core.errors import UserError
+from ...core.records import Message, Prompt
 
 KEYWORDS = ("prompt", "completion", "messages", "answer", "info", "task", "completion_ids")
 BATCH_KEYWORDS = (*KEYWORDS, "prompts", "completions", "trainer_state", "log_extra", "log_metric")

@@ -7,9 +7,9 @@ from typing import Any
 
 import openai
 
-from orchestrator.rewards.answers import after_thinking
-from orchestrator.rewards.config import JudgeReward
-from rlcore.errors import UserError
+from ...core.errors import UserError
+from .answers import after_thinking
+from .config import JudgeReward
 
 _INSTRUCTIONS = """You grade a response to a prompt against these criteria:
 

@@ -5,7 +5,7 @@ from collections import deque
 from fractions import Fraction
 from typing import Any
 
-from orchestrator.rewards.answers import after_thinking, references
+from .answers import after_thinking, references
 
 _TAIL = 10_000
 _MAX_DIGITS = 1000

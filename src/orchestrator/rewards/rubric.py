@@ -5,14 +5,14 @@ import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from orchestrator.environments.base import Score
-from orchestrator.rewards.answers import exact
-from orchestrator.rewards.config import FunctionReward, PlainReward, RegexReward, RewardConfig
-from orchestrator.rewards.functions import BATCH_KEYWORDS, KEYWORDS, Attempt, GraderError, read_scores
-from orchestrator.rewards.numbers import number
-from orchestrator.rewards.pool import WorkerPool
-from rlcore.errors import UserError, suggest
-from rlcore.plugins import split_spec
+from ...core.errors import UserError, suggest
+from ...core.plugins import split_spec
+from ...core.records import Score
+from .answers import exact
+from .config import FunctionReward, PlainReward, RegexReward, RewardConfig
+from .functions import BATCH_KEYWORDS, KEYWORDS, Attempt, GraderError, read_scores
+from .numbers import number
+from .pool import WorkerPool
 
 Outcome = dict[str, float] | GraderError
 """One grader's scores of one attempt. Empty if a batched function says that it does not apply."""

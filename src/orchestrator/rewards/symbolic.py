@@ -9,7 +9,7 @@ import math_verify
 import sympy  # type: ignore[import-untyped]
 from sympy.parsing import sympy_parser  # type: ignore[import-untyped]
 
-from orchestrator.rewards.answers import after_thinking, references
+from .answers import after_thinking, references
 
 _DELIMITED = re.compile(r"(?<!\\)\$.*\$|\\boxed|\\\(|\\\[", re.DOTALL)
 _PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\W+[A-Za-z]{2,}|(?<![\\A-Za-z{])[A-Za-z]{5}")

@@ -10,26 +10,22 @@ import os
 import re
 import signal
 import socket
-import subprocess
+import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from orchestrator.rewards import answers
-from orchestrator.rewards.functions import Signature, as_json, call
-from rlcore.errors import UserError, suggest
-from rlcore.plugins import describe_error, load_plugin
-from rlcore.signals import STOP_SIGNALS
+from ...core.errors import UserError, suggest
+from ...core.plugins import describe_error, load_plugin
+from ...core.processes import STOP_SIGNALS
+from . import answers
+from .functions import Signature, as_json, call
 
 
-def main(control_fd: int) -> None:
-    # Stdin ends when the parent does, however it dies. A separate process waits for that, because no
-    # thread here could act while a regular expression holds the GIL. It also ends what the grader started.
-    names = " ".join(number.name.removeprefix("SIG") for number in STOP_SIGNALS)
-    subprocess.Popen(["/bin/sh", "-c", f"trap '' {names}; read _; kill -s KILL 0"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def main(control_fd: int, import_path: list[str]) -> None:
+    sys.path[:] = import_path
     _outlast_stop_signals()
     os.set_inheritable(control_fd, False)
     _Server().serve(socket.socket(fileno=control_fd))
@@ -121,8 +117,8 @@ def _load(config: dict[str, Any]) -> Any:
         case "math":
             return _load_math()
         case "judge":
-            from orchestrator.rewards.config import JudgeReward
-            from orchestrator.rewards.judge import Judge
+            from .config import JudgeReward
+            from .judge import Judge
 
             return Judge(JudgeReward(**config)).grade
     return _load_function(config["function"])
@@ -130,7 +126,7 @@ def _load(config: dict[str, Any]) -> Any:
 
 def _load_math() -> Any:
     try:
-        from orchestrator.rewards import symbolic
+        from . import symbolic
     except ImportError as error:
         raise UserError(
             f"The math reward needs math-verify ({error}): pip install 'rl-orchestrator[math]'"

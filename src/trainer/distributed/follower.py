@@ -5,31 +5,67 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from pydantic import BaseModel
 
-from rlcore.disk import sync
-from rlcore.errors import RunError, UserError
-from rlcore.stateful import Slot, Snapshot
-from trainer.distributed.link import FollowerLink, Message
-from trainer.distributed.seat import Seat
-from trainer.distributed.setup import Setup
-from trainer.distributed.sharded import AgreedEvent, ShardedTeam
-from trainer.distributed.wire import unpack_samples
-from trainer.errors import StepCancelled, StepFailed
-from trainer.trainer import Trainer
+from ...core.config import ModelConfig
+from ...core.disk import sync
+from ...core.errors import RunError, UserError
+from ...core.stateful import Slot, Snapshot
+from ...core.threads import run_in_thread
+from ...model.source import ModelSource, resolve_model
+from ..config import Algorithm, TrainerConfig
+from ..errors import StepCancelled, StepFailed
+from ..trainer import Trainer
+from .fsdp import AgreedEvent, FSDPCommunicator
+from .link import FollowerLink, Message
+from .rank import RankInfo
+from .wire import unpack_samples
 
 # A network file system may take a while to show another host's new file.
-_LANDMARK_SECONDS = 10.0
+_MARKER_SECONDS = 10.0
 
 
-def obey(seat: Seat, link: FollowerLink) -> None:
+class Setup(BaseModel, frozen=True):
+    """Rank 0 sends it, so no other rank reads a config file or runs the user's code."""
+
+    config: TrainerConfig
+    source: ModelSource
+    max_steps: int | None
+    seed: int
+    micro_batch_size: int | None
+    algorithm: Algorithm
+    threads: int
+    marker_file: Path
+    """A file that rank 0 has just made in the run's folder."""
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        names = ("config", "max_steps", "seed", "micro_batch_size", "algorithm")
+        return {"source": self._source_here(), **{name: getattr(self, name) for name in names}}
+
+    def _source_here(self) -> ModelSource:
+        """A host may have a cache of its own for models from the hub."""
+        source = self.source
+        if source.path.is_dir():
+            return source
+        if source.is_folder:
+            raise UserError(
+                f"This host cannot see the model in {source.path}. Put it on a shared file system."
+            )
+        return replace(source, path=resolve_model(ModelConfig(name=source.name, revision=source.pin)).path)
+
+
+def follow_rank_0(rank_info: RankInfo, link: FollowerLink) -> None:
     """The link bounds every wait here: it ends the process when rank 0 says so, dies or falls silent."""
     with _reporting(link):
         order = link.orders.get()
         while order["verb"] == "start":
-            follower = _Follower(Setup.model_validate_json(order["setup"]), seat, link)
+            follower = _Follower(Setup.model_validate_json(order["setup"]), rank_info, link)
             link.tell(done=order["ticket"])
             while (order := link.orders.get())["verb"] not in ("start", "exit"):
                 follower.carry_out(order)
@@ -40,11 +76,11 @@ def obey(seat: Seat, link: FollowerLink) -> None:
 
 
 class _Follower:
-    def __init__(self, setup: Setup, seat: Seat, link: FollowerLink) -> None:
+    def __init__(self, setup: Setup, rank_info: RankInfo, link: FollowerLink) -> None:
         torch.set_num_threads(setup.threads)
         self._link = link
-        self._sharded = ShardedTeam(seat, setup.config.device)
-        _require_shared(setup.landmark)
+        self._sharded = FSDPCommunicator(rank_info, setup.config.device)
+        _require_shared(setup.marker_file)
         self._trainer = Trainer(**setup.trainer_arguments(), team=self._sharded)
         self._snapshots: dict[int, Snapshot] = {}
 
@@ -64,7 +100,7 @@ class _Follower:
                 if order["part"] in ("trainer", "optimizer"):
                     self._snapshots[order["ticket"]] = self._trainer.parts()[order["part"]].snapshot()
             case "write":
-                threading.Thread(target=self._write, args=(order,), daemon=True).start()
+                run_in_thread(partial(self._write, order))
             case "restore":
                 self._trainer.parts()[order["part"]].restore(Slot(Path(order["root"]), order["part"]))
                 self._link.tell(done=order["ticket"])
@@ -83,12 +119,12 @@ class _Follower:
             self._link.tell(done=order["ticket"])
 
 
-def _require_shared(landmark: Path) -> None:
-    deadline = time.monotonic() + _LANDMARK_SECONDS
-    while not landmark.exists():
+def _require_shared(marker_file: Path) -> None:
+    deadline = time.monotonic() + _MARKER_SECONDS
+    while not marker_file.exists():
         if time.monotonic() > deadline:
             raise UserError(
-                f"{socket.gethostname()} does not see what rank 0 writes in {landmark.parent}. Every rank "
+                f"{socket.gethostname()} does not see what rank 0 writes in {marker_file.parent}. Every rank "
                 "writes its share of the weights, so put --output-dir on a shared file system."
             )
         time.sleep(0.1)

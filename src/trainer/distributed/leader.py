@@ -10,17 +10,17 @@ from typing import TypeVar
 
 import torch
 
-from rlcore.errors import RunError, UserError
-from rlcore.records import Sample
-from rlcore.stateful import Slot, Snapshot, Stateful
-from trainer.distributed.link import LeaderLink
-from trainer.distributed.meeting import COLLECTIVE_SECONDS
-from trainer.distributed.seat import Seat
-from trainer.distributed.setup import Setup
-from trainer.distributed.sharded import AgreedEvent, ShardedTeam
-from trainer.distributed.wire import pack_samples
-from trainer.errors import StepCancelled, StepFailed
-from trainer.trainer import Trainer
+from ...core.errors import RunError, UserError
+from ...core.records import Sample
+from ...core.stateful import Slot, Snapshot, Stateful
+from ..errors import StepCancelled, StepFailed
+from ..trainer import Trainer
+from .follower import Setup
+from .fsdp import AgreedEvent, FSDPCommunicator
+from .link import LeaderLink
+from .rank import RankInfo
+from .rendezvous import COLLECTIVE_SECONDS
+from .wire import pack_samples
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,13 @@ _NEWS_SECONDS = 1.0
 
 
 class Leader(Trainer):
-    def __init__(self, setup: Setup, seat: Seat, link: LeaderLink) -> None:
+    def __init__(self, setup: Setup, rank_info: RankInfo, link: LeaderLink) -> None:
         self._link = link
         build = super().__init__
 
         def start() -> None:
             torch.set_num_threads(setup.threads)
-            team = ShardedTeam(seat, setup.config.device)
+            team = FSDPCommunicator(rank_info, setup.config.device)
             link.on_failure.append(team.abort)
             build(**setup.trainer_arguments(), team=team)
 

@@ -12,14 +12,14 @@ import signal
 import threading
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from rlcore.errors import RunError, UserError
-from trainer.distributed import wire
-from trainer.distributed.meeting import SILENCE_SECONDS
+from ...core.errors import RunError, UserError
+from ...core.threads import JobThread, run_in_thread
+from . import wire
+from .rendezvous import SILENCE_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -45,10 +45,8 @@ class LeaderLink:
         self._done: Counter[int] = Counter()
         self._waiters = 0
         self._status: int | None = None
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._threads = [threading.Thread(target=job, daemon=True) for job in (self._relay, self._work)]
-        for thread in self._threads:
-            thread.start()
+        self._collectives, self._rounds = JobThread("collectives"), JobThread("link")
+        self._rounds.submit(self._relay)
 
     def send(self, verb: str, **details: Any) -> int:
         """Order every other rank to do this. Returns a ticket for `wait`."""
@@ -61,8 +59,8 @@ class LeaderLink:
 
     def run(self, call: Callable[[], T]) -> T:
         """Make `call` on the one thread that may sit in a collective, and stop waiting if a rank is lost."""
-        outcome: Future[T] = Future()
-        self._calls.put((call, outcome))
+        outcome = self._collectives.submit(call)
+        outcome.add_done_callback(self._notify)
         with self._changed:
             self._changed.wait_for(lambda: outcome.done() or self.failure)
         if self.failure is not None and not outcome.done():
@@ -98,19 +96,12 @@ class LeaderLink:
             self.on_failure.clear()
             self._status = status
             self._changed.notify_all()
-        self._calls.put(None)
-        for thread in self._threads:
-            thread.join(_PARTING_SECONDS)
+        self._rounds.close(_PARTING_SECONDS)
+        self._collectives.close(_PARTING_SECONDS)
 
-    def _work(self) -> None:
-        while (job := self._calls.get()) is not None:
-            try:
-                job[1].set_result(job[0]())
-            except Exception as error:
-                job[1].set_exception(error)
-            del job  # A snapshot's copies must not stay in memory until the next call.
-            with self._changed:
-                self._changed.notify_all()
+    def _notify(self, _: object) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _relay(self) -> None:
         try:
@@ -152,7 +143,7 @@ class FollowerLink:
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._news: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._group, self._leave = group, leave
-        threading.Thread(target=self._run, name="link", daemon=True).start()
+        run_in_thread(self._run)
 
     def tell(self, **message: Any) -> None:
         """Safe in a signal handler."""

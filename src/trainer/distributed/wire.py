@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.records import Origin, Rollout, Sample, Trace
+from ...core.records import Origin, Rollout, Sample, Trace
 
 
 def broadcast(value: Any, group: dist.ProcessGroup) -> Any:

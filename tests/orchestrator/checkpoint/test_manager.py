@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.checkpoint import store as store_module
-from orchestrator.checkpoint.config import CheckpointConfig
-from orchestrator.checkpoint.manager import CheckpointManager, SaveFailed
-from orchestrator.checkpoint.manifest import Summary
-from orchestrator.checkpoint.store import CheckpointStore
-from rlcore.errors import UserError
-from rlcore.stateful import json_snapshot, read_json_snapshot
+from rl.core.errors import UserError
+from rl.core.stateful import json_snapshot, read_json_snapshot
+from rl.orchestrator.checkpoint import store as store_module
+from rl.orchestrator.checkpoint.config import CheckpointConfig
+from rl.orchestrator.checkpoint.manager import CheckpointManager, SaveFailed
+from rl.orchestrator.checkpoint.manifest import Summary
+from rl.orchestrator.checkpoint.store import CheckpointStore
 
 
 class Counter:

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import tomli
 
-from orchestrator.environments.base import Episode
-from orchestrator.environments.qa import QAEnvironment
-from orchestrator.environments.qa_config import QAArgs
-from orchestrator.rewards.trial import try_reward
-from rlcore.errors import UserError
-from rlcore.records import Problem
+from rl.core.errors import UserError
+from rl.core.records import Problem
+from rl.orchestrator.environments.base import Episode
+from rl.orchestrator.environments.config import QAArgs
+from rl.orchestrator.environments.qa import QAEnvironment
+from rl.orchestrator.environments.trial import try_reward
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
 
 ROW = {"question": "Why?", "answer": "007", "info": {"a": [0.3]}, "level": 2}

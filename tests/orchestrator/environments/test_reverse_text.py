@@ -1,8 +1,8 @@
 import pytest
 
 import rl
-from orchestrator.environments.reverse_text import NOUNS
-from rlcore.errors import UserError
+from rl.core.errors import UserError
+from rl.orchestrator.environments.reverse_text import NOUNS
 from tests.support.episodes import play, scripted, whole_text
 from tests.support.tasks import problems_of, task_of
 

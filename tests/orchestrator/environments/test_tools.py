@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import rl
-from orchestrator.environments.tools import Toolbox
-from rlcore.errors import UserError
+from rl.core.errors import UserError
+from rl.orchestrator.environments.tools import Toolbox
 from tests.support.episodes import play, scripted, trained_text, whole_text
 from tests.support.models import CHAT_TEMPLATE
 

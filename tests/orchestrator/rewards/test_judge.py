@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from pydantic import ValidationError
 
-from rlcore.errors import UserError
+from rl.core.errors import UserError
 from tests.support.tables import grade, open_rubric
 
 

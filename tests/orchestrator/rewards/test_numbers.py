@@ -2,7 +2,7 @@ from fractions import Fraction
 
 import pytest
 
-from orchestrator.rewards.numbers import final_number, number
+from rl.orchestrator.rewards.numbers import final_number, number
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from orchestrator.rewards.functions import Attempt
+from rl.orchestrator.rewards.functions import Attempt
 from tests.support.tables import grade, open_rubric, write_grader
 
 UNRULY = """
@@ -99,7 +99,7 @@ def test_a_worker_outlasts_stop_signals_and_is_replaced_if_killed_while_idle(tmp
 def test_a_spinning_worker_dies_with_a_killed_run(tmp_path):
     script = """
 import asyncio, sys
-from orchestrator.rewards.pool import WorkerPool
+from rl.orchestrator.rewards.pool import WorkerPool
 pool = WorkerPool("grade", {"type": "function", "function": sys.argv[1]}, workers=1, timeout=100)
 asyncio.run(pool.call({"completion": "spin"}))
 """
@@ -123,12 +123,15 @@ def test_async_calls_run_at_once_beyond_the_number_of_workers(tmp_path):
         assert grade(rubric, *["é" * 300_000] * 20) == [300_000] * 20
 
 
-def test_workers_are_light_and_the_working_folder_shadows_nothing(tmp_path, monkeypatch):
-    for name in ("trainer", "orchestrator", "rlcore", "json"):
+def test_workers_are_light_and_the_working_folder_shadows_nothing_and_is_not_shadowed(tmp_path, monkeypatch):
+    for name in ("rl", "json"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    for name in ("trainer", "buffers"):
+        (tmp_path / f"{name}.py").write_text("HEAVY = {'torch', 'datasets', 'pydantic'}")
     write_grader(
         tmp_path,
-        "import sys, trainer\ndef grade(): return len({'torch', 'datasets', 'pydantic'} & set(sys.modules))",
+        "import sys, buffers, trainer\n"
+        "def grade(): return len(trainer.HEAVY & buffers.HEAVY & set(sys.modules))",
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

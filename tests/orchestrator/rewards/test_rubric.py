@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from orchestrator.rewards.answers import exact, similarity
-from orchestrator.rewards.functions import Attempt
-from rlcore.errors import UserError
+from rl.core.errors import UserError
+from rl.orchestrator.rewards.answers import exact, similarity
+from rl.orchestrator.rewards.functions import Attempt
 from tests.support.tables import grade, open_rubric, write_grader
 
 

@@ -42,7 +42,7 @@ def test_code_in_a_completion_is_not_run(rubric, tmp_path):
 def test_text_that_reaches_sympy_is_not_run_either(tmp_path):
     script = """
 import contextlib, math_verify, sympy
-from orchestrator.rewards.symbolic import forbid_eval
+from rl.orchestrator.rewards.symbolic import forbid_eval
 sympy.sympify("open('before', 'w').close()")
 forbid_eval()
 for parse in (sympy.sympify, math_verify.parser.parse_expr_cached, sympy.parse_expr):

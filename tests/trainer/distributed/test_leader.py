@@ -9,12 +9,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from policy.shards import is_sharded, own_rows
-from policy.source import ModelSource
-from policy.tree_attention import BLOCK_NODES
-from rl.config import RunConfig
+from rl.core.stateful import Slot
+from rl.model.kernels.tree_attention import BLOCK_NODES
+from rl.model.shards import is_sharded, own_rows
+from rl.model.source import ModelSource
+from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
-from rlcore.stateful import Slot
+from rl.trainer.errors import StepCancelled
 from tests.support.models import build_model
 from tests.support.samples import (
     make_batch,
@@ -26,7 +27,6 @@ from tests.support.samples import (
     train,
     weights_of,
 )
-from trainer.errors import StepCancelled
 
 WORKERS = 2
 # Adam turns the rounding in a gradient that is nearly zero into a full step, which SGD does not.

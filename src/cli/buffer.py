@@ -1,0 +1,132 @@
+"""`rl buffer`: see what a run learned about its problems, and filter them for the next stage."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..buffers.config import Filter
+from ..core.text import command_line
+from . import terminal
+from .next_stage import filter_buffer, next_stage_args, open_buffer
+
+if TYPE_CHECKING:
+    from ..buffers.filtering import Stats
+
+app = typer.Typer(help="Inspect and filter the problems and history that a run saved.", no_args_is_help=True)
+
+Source = Annotated[str, typer.Argument(metavar="PATH", help="A run, a checkpoint or a dataset.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DropSolved = Annotated[
+    bool, typer.Option("--drop-solved", help="Drop problems whose latest group mean is 1.")
+]
+SolvedAt = Annotated[float | None, typer.Option(help="The group mean that counts as solved, in place of 1.")]
+Last = Annotated[int | None, typer.Option(metavar="K", help="Solved means each of the last K groups was.")]
+MinReward = Annotated[float | None, typer.Option(help="Drop tried problems with a lower mean reward.")]
+MaxReward = Annotated[float | None, typer.Option(help="Drop tried problems with a higher mean reward.")]
+MinAttempts = Annotated[int | None, typer.Option(min=0, help="Drop problems with fewer scored groups.")]
+MaxAttempts = Annotated[int | None, typer.Option(min=0, help="Drop problems with more scored groups.")]
+Difficulties = Annotated[list[str] | None, typer.Option(help="Keep only easy, normal or hard. Repeatable.")]
+Tasks = Annotated[list[str] | None, typer.Option(help="Keep only this value of the task column. Repeatable.")]
+
+
+@app.command()
+def stats(path: Source, as_json: AsJson = False) -> None:
+    """Count the pools, the rewards and the problems never tried."""
+    checkpoint, buffer = open_buffer(path)
+    found = buffer.stats()
+    terminal.show(json.dumps(asdict(found)) if as_json else _describe(found, str(checkpoint or path)))
+
+
+@app.command()
+def show(
+    path: Source,
+    limit: Annotated[int | None, typer.Option(min=1, help="By default 20, or all under --json.")] = None,
+    as_json: AsJson = False,
+    drop_solved: DropSolved = False,
+    solved_at: SolvedAt = None,
+    last: Last = None,
+    min_reward: MinReward = None,
+    max_reward: MaxReward = None,
+    min_attempts: MinAttempts = None,
+    max_attempts: MaxAttempts = None,
+    difficulty: Difficulties = None,
+    task: Tasks = None,
+) -> None:
+    """List problems with their history: those that `filter` would keep."""
+    conditions = Filter(
+        drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
+    )
+    _, buffer = open_buffer(path)
+    rows = buffer.select(conditions).rows
+    listed = rows[: limit or (None if as_json else 20)]
+    for record in buffer.records(listed):
+        terminal.show(json.dumps(record, default=str) if as_json else _describe_problem(record))
+    if not as_json:
+        terminal.show(f"Showing {len(listed):,} of {len(rows):,} matching problems.")
+
+
+@app.command("filter")
+def filter_(
+    path: Source,
+    out: Annotated[Path, typer.Argument(help="A new dataset folder, .parquet file or .jsonl file.")],
+    drop_solved: DropSolved = False,
+    solved_at: SolvedAt = None,
+    last: Last = None,
+    min_reward: MinReward = None,
+    max_reward: MaxReward = None,
+    min_attempts: MinAttempts = None,
+    max_attempts: MaxAttempts = None,
+    difficulty: Difficulties = None,
+    task: Tasks = None,
+    push_to_hub: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Also upload OUT as a new, private hub dataset.")
+    ] = None,
+) -> None:
+    """Write the problems that pass every condition, with their history. PATH is never changed."""
+    conditions = Filter(
+        drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
+    )
+    filtered = filter_buffer(path, out.expanduser(), conditions)
+    terminal.show(f"{filtered.summary()}\nWrote {out}. To start the next stage:")
+    new_folder = filtered.out.with_name(f"{filtered.out.stem}-run")
+    terminal.show("  " + command_line([*next_stage_args(filtered), "--output-dir", str(new_folder)]))
+    if push_to_hub is not None:
+        from ..buffers.storage.export import push_rows
+        from ..buffers.storage.writing import Rows
+
+        terminal.show(f"Pushed to {push_rows(Rows.whole(filtered.dataset), push_to_hub)}.")
+
+
+def _describe(found: Stats, source: str) -> str:
+    lines = [
+        f"{source}: {found.problems:,} problems",
+        f"  never tried    {found.never_tried:,}",
+        f"  solved         {found.solved:,}",
+        f"  pools          {', '.join(f'{count:,} {name}' for name, count in found.pools.items())}",
+        f"  groups         {found.attempts:,} scored, {found.held_groups:,} held",
+    ]
+    if found.reward_mean is not None:
+        lines.append(f"  mean reward    {found.reward_mean:.3f} over the tried problems:")
+        tallest = max(each.problems for each in found.histogram)
+        for each in found.histogram:
+            bar = "#" * -(-40 * each.problems // tallest)
+            lines.append(f"    {each.low:5.2f} to {each.high:5.2f} {each.problems:>9,} {bar}".rstrip())
+    return "\n".join(lines)
+
+
+def _describe_problem(record: dict[str, Any]) -> str:
+    history = "never tried"
+    if record["attempts"]:
+        recent = " ".join(f"{mean:.2f}" for mean in record["reward_recent"])
+        history = f"attempts {record['attempts']:,}  mean {record['reward_mean']:.2f}  recent {recent}"
+    lines = [f"{record['problem_id']}  {record['difficulty']}  {history}"]
+    for name, value in record["row"].items():
+        if value is not None:
+            text = json.dumps(value, ensure_ascii=False, default=str)
+            lines.append(f"  {name}: {text if len(text) <= 100 else text[:97] + '...'}")
+    return "\n".join(lines)

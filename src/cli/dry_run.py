@@ -1,0 +1,54 @@
+"""`--dry-run`: every check that needs no model, then the resolved config."""
+
+import sys
+
+from ..buffers.config import BUILT_IN_BUFFERS
+from ..core.errors import UserError
+from ..orchestrator.config import UserCallbackConfig
+from ..run.checks import check_plan
+from ..run.config import RunConfig
+from ..run.dump import resolved_table, to_toml
+from ..run.resume.plan import LaunchPlan
+from ..run.resume.sources import texts
+from .settings.resolve import Layers
+from .settings.resume import make_plan
+
+_DATA_SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv")
+
+
+def check_and_print(layers: Layers, *, trust_code: bool) -> None:
+    plan = make_plan(layers, trust_code=trust_code)
+    check_plan(plan)
+    _check_files(plan)
+    _check_plugins(plan.config)
+    sys.stdout.write(to_toml(resolved_table(plan.config)))
+
+
+def _check_files(plan: LaunchPlan) -> None:
+    code = plan.config.orchestrator.user_code()
+    for setting in texts(plan.config):
+        if setting.is_data:
+            # Otherwise it may be a name on the hub, or a file of which the run has a copy.
+            is_local = (
+                setting.text.startswith(("/", ".", "~")) or setting.path.suffix.lower() in _DATA_SUFFIXES
+            )
+            is_needed = is_local and not setting.path.resolve().is_relative_to(
+                plan.config.output_dir.resolve()
+            )
+        else:
+            is_needed = setting.text in code and setting.path.suffix == ".py"
+        if is_needed and not setting.exists:
+            raise UserError(f"{setting.key}: there is no file {setting.path}.")
+
+
+def _check_plugins(config: RunConfig) -> None:
+    """A plug-in's options are known only to its code."""
+    settings = config.orchestrator
+    if settings.buffer.type not in BUILT_IN_BUFFERS:
+        from ..buffers.factory import check_buffer
+
+        check_buffer(settings.buffer)
+    if any(isinstance(callback, UserCallbackConfig) for callback in settings.callbacks):
+        from ..orchestrator.callbacks import Callbacks
+
+        Callbacks(settings.callbacks)

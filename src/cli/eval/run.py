@@ -1,0 +1,154 @@
+"""One evaluation outside a run: on its own server as training samples, or on an endpoint by chat."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from rich.console import Console
+from rich.progress import Progress
+
+from ...buffers.storage.export import check_destination, write_history
+from ...core.errors import RunError, UserError
+from ...core.records import Group, Origin, RolloutRequest
+from ...core.seeds import derive_seed
+from ...data.problems import ProblemSet
+from ...model.source import resolve_model
+from ...model.tokenizer import load_tokenizer
+from ...orchestrator.clients.connection import open_client
+from ...orchestrator.clients.endpoint import Endpoint, served_model
+from ...orchestrator.config import EvalConfig
+from ...orchestrator.environments.task import Task, load_task
+from ...orchestrator.evaluation import Evaluation, Evaluator
+from ...orchestrator.rollouts.dialogue import ChatDialogue
+from ...orchestrator.rollouts.sampler import RoutedSampler, Sampler
+from ...run.config import RunConfig
+from ...run.serving import start_serving
+from .settings import UNNAMED, EvalSettings
+
+logger = logging.getLogger(__name__)
+
+Split = Literal["held-out", "train"]
+
+_HOPELESS_PROBLEMS = 16
+"""If this many problems fail before any gets a reward, the rest are not worth the wait."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    samples: Path | None
+    buffer: Path | None
+
+    def check(self) -> None:
+        """Refuse now what could not be written once the work is done."""
+        if self.buffer is not None:
+            check_destination(self.buffer)
+        if self.samples is not None and (self.samples.exists() or self.samples == self.buffer):
+            raise UserError(f"{self.samples} is taken. Give --samples a new file.")
+        for path in filter(None, (self.samples, self.buffer)):
+            folder = next(parent for parent in path.absolute().parents if parent.exists())
+            if not folder.is_dir() or not os.access(folder, os.W_OK):
+                raise UserError(f"Cannot write {path}: {folder} is not a folder that can be written to.")
+
+
+def run_evaluation(settings: EvalSettings, split: Split | None, outputs: Outputs) -> Evaluation:
+    outputs.check()
+    orchestrator = settings.config.orchestrator
+    holdout = orchestrator.eval.holdout if orchestrator.eval else None
+    with closing(load_task(orchestrator.environment, holdout=holdout)) as task:
+        if split is None:
+            # A buffer is for training on, so it must not be made of the held-out problems by accident.
+            split = "held-out" if outputs.buffer is None and (task.held_out or holdout) else "train"
+        problems = task.train if split == "train" else task.held_out
+        if problems is None:
+            raise UserError(
+                "No problem is held out. Pass --split train, or set --eval.holdout as the run did."
+            )
+        which = split if task.held_out is not None else "all"
+        evaluation = asyncio.run(_evaluate(settings, task, problems, which, outputs.samples))
+        if outputs.buffer is not None and evaluation.reward is not None:
+            write_history(problems, evaluation.groups, outputs.buffer)
+        return evaluation
+
+
+async def _evaluate(
+    settings: EvalSettings, task: Task, problems: ProblemSet, which: str, samples: Path | None
+) -> Evaluation:
+    config = settings.config
+    connect = _on_endpoint if config.orchestrator.client.base_url else _on_own_server
+    async with connect(config, task) as (sampler, model):
+        evaluator = Evaluator(
+            config.orchestrator.eval or EvalConfig(),
+            task,
+            sampler,
+            seed=config.seed,
+            max_tokens=config.orchestrator.sampling.max_tokens,
+            problems=problems,
+        )
+        count = len(evaluator.problems)
+        logger.info("Evaluating %s on %d of %d problems (%s).", model, count, len(problems), which)
+        with _watching(count) as on_group:
+            return await evaluator.evaluate(Origin(policy_version=settings.step), samples, on_group)
+
+
+@asynccontextmanager
+async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
+    orchestrator = config.orchestrator
+    source = resolve_model(config.model)
+    with start_serving(config, source, config.inference.threads, trains=False) as serving:
+        tokenizer = load_tokenizer(source.path)
+        client = serving.client()
+        try:
+            limit = (await serving.connect(client)).max_model_len or orchestrator.seq_len
+            seq_len, timeout = min(orchestrator.seq_len, limit), orchestrator.environment_timeout
+            yield RoutedSampler(task, client, tokenizer, seq_len=seq_len, timeout=timeout), source.name
+        finally:
+            await client.close()
+
+
+@asynccontextmanager
+async def _on_endpoint(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
+    options, model = config.orchestrator.client, config.model.name
+    share = max(1, options.max_concurrent // len(options.base_urls))
+    deadline = options.timeout * (options.max_retries + 1)
+    endpoints: list[Endpoint] = []
+
+    def open_dialogue(request: RolloutRequest) -> ChatDialogue:
+        # By problem, so that a group finds its prompt in one server's cache.
+        return ChatDialogue(request, endpoints[derive_seed(request.problem.id) % len(endpoints)])
+
+    async with AsyncExitStack() as cleanup:
+        for url in options.base_urls:
+            client = open_client(
+                url, options.read_key(), max_retries=options.max_retries, timeout=options.timeout
+            )
+            await cleanup.enter_async_context(client)
+            if model == UNNAMED:
+                model = await served_model(client, "--model-name")
+            endpoints.append(Endpoint(client, model, max_concurrent=share, timeout=deadline))
+        sampler = Sampler(task, open_dialogue, config.orchestrator.environment_timeout)
+        yield sampler, f"{model} at {', '.join(options.base_urls)}"
+
+
+@contextmanager
+def _watching(total: int) -> Iterator[Callable[[Group], None]]:
+    """Show progress on a terminal, and give up early when nothing at all gets a reward."""
+    failed, rewarded = 0, False
+
+    def on_group(group: Group) -> None:
+        nonlocal failed, rewarded
+        progress.advance(bar)
+        rewarded = rewarded or bool(group.rewards)
+        error = group.rollouts[0].error
+        failed += error is not None and error.kind != "prompt_too_long"
+        if error is not None and not rewarded and failed >= _HOPELESS_PROBLEMS:
+            raise RunError(f"The first {failed} problems all failed. The latest cause: {error.message}")
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        bar = progress.add_task("Evaluating", total=total)
+        yield on_group

@@ -1,0 +1,99 @@
+"""What `rl eval` is asked to measure: a run's settings, over those saved with the model if there are any."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.errors import UserError
+from ...orchestrator.checkpoint.store import find_checkpoint
+from ...run.config import RunConfig
+from ..settings.layers import Layer, get, has, merge, read_layer
+from ..settings.resolve import ALIASES, Layers, merge_layers, read_layers
+from ..settings.schema import Shape, Table
+from ..settings.validation import build
+
+UNNAMED = "(the endpoint's only model)"
+"""Stands in for the model's name, which an endpoint can be asked for."""
+
+_ENVIRONMENT = ("orchestrator", "environment")
+# Not `client`: the server that a run trained against holds other weights by now.
+_TASK_KEYS = ("environment", "eval", "sampling", "seq_len", "environment_timeout")
+_DATA_KEYS = ("dataset_split", "dataset_subset", "eval_dataset_name", "eval_split", "eval_subset")
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    config: RunConfig
+    step: int = 0
+    """The step of the checkpoint, if the model is one."""
+
+
+def resolve_eval_settings(words: Sequence[str], *, trust_code: bool) -> EvalSettings:
+    """`words` are a run's flags and @files, perhaps after the model, run or checkpoint to evaluate."""
+    target = words[0] if words and not words[0].startswith(("-", "@")) else None
+    layers = read_layers(words if target is None else words[1:])
+    if target is not None and any(has(layer.table, ("model", "name")) for layer in layers.overrides):
+        raise UserError(f"There are two models to evaluate: {target}, and the one in --model-name.")
+    table = merge_layers(layers)
+    if target is not None:
+        flagged = any(has(layer.table, ("model", "revision")) for layer in layers.overrides)
+        table["model"] = {"name": target, "revision": table["model"]["revision"] if flagged else None}
+    name = get(table, ("model", "name"))
+    on_endpoint = bool(get(table, ("orchestrator", "client", "base_url")))
+    if name is None and not on_endpoint:
+        raise UserError("Name a model, a run folder or a checkpoint to evaluate, or give --base-url.")
+    sources = [*layers.files, *layers.overrides]
+    saved = _saved_folder(Path(name).expanduser()) if isinstance(name, str) else None
+    if saved is None:
+        return EvalSettings(
+            build(RunConfig, table if name else table | {"model": {"name": UNNAMED}}, sources)
+        )
+    if on_endpoint:
+        raise UserError(
+            f"The endpoint would answer with its own weights, not those of {name}. To evaluate these, pass "
+            f"--no-orchestrator.client.base-url; for the endpoint on this task, @{saved / 'config.toml'}."
+        )
+    base = _saved_task(saved / "config.toml", table)
+    table = merge(base.table, table, Shape.of(RunConfig)) | {"model": {"name": str(saved / "model")}}
+    config = build(RunConfig, table, [base, *sources])
+    if not trust_code:
+        _refuse_unnamed_code(config, layers, base.source)
+    step = saved.name.removeprefix("step_")
+    return EvalSettings(config, int(step) if step.isdecimal() and step != saved.name else 0)
+
+
+def _saved_folder(path: Path) -> Path | None:
+    """The folder with `model/` and `config.toml`: a checkpoint, a run's latest, or a run without any."""
+    if not path.is_dir() or (path / "config.json").is_file():
+        return None
+    if (checkpoint := find_checkpoint(path)) is not None:
+        return checkpoint
+    if not (path / "config.toml").is_file():
+        return None
+    if not (path / "model").is_dir():
+        raise UserError(f"The run in {path} has neither a checkpoint nor a final model yet.")
+    return path
+
+
+def _saved_task(path: Path, given: Table) -> Layer:
+    """The saved settings that say what the task is, less those that `given` makes meaningless."""
+    saved = read_layer(path).table
+    task = {key: value for key, value in saved.get("orchestrator", {}).items() if key in _TASK_KEYS}
+    environment, new_data = task.get("environment"), get(given, ALIASES["data"])
+    if new_data is not None and new_data != get(saved, ALIASES["data"]):
+        # Another file is evaluated whole: the run's way of splitting its own file says nothing about it.
+        task.get("eval", {}).pop("holdout", None)
+        for key in _DATA_KEYS:
+            (get(environment, ("args",)) or {}).pop(key, None)
+    if isinstance(environment, list) and has(given, (*_ENVIRONMENT, "id")):
+        del task["environment"]
+    return Layer(str(path), {"seed": saved.get("seed", 0), "orchestrator": task})
+
+
+def _refuse_unnamed_code(config: RunConfig, layers: Layers, source: str) -> None:
+    named = json.dumps([layer.table for layer in [*layers.files, *layers.overrides]], default=str)
+    for environment in config.orchestrator.environments:
+        for spec in environment.user_code():
+            if json.dumps(spec) not in named:
+                raise UserError(f"{source} would run the code in {spec}. If you trust it, pass --trust-code.")

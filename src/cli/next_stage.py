@@ -1,0 +1,111 @@
+"""From one run to the next: its buffer filtered, and the flags that train on the result."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tomli
+
+from ..buffers.config import Filter
+from ..core.errors import UserError
+from ..core.text import read_text
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from ..buffers.filtering import StoredBuffer
+
+
+@dataclass(frozen=True)
+class Filtered:
+    checkpoint: Path | None
+    """Where the problems came from, if that was a run or a checkpoint."""
+    out: Path
+    dataset: Dataset
+    dropped: dict[str, int]
+
+    def summary(self) -> str:
+        kept, dropped = len(self.dataset), sum(self.dropped.values())
+        causes = f" ({_causes(self.dropped)})" if self.dropped else ""
+        return f"Kept {kept:,} of {kept + dropped:,} problems and dropped {dropped:,}{causes}."
+
+
+def filter_buffer(path: str, out: Path, conditions: Filter) -> Filtered:
+    """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
+    from ..buffers.storage.export import check_destination, write_rows
+    from ..buffers.storage.writing import Rows
+
+    check_destination(out)
+    checkpoint, buffer = open_buffer(path)
+    source = checkpoint or Path(path).expanduser()
+    if out.resolve().is_relative_to(source.resolve()):
+        raise UserError(f"{out} lies inside {source}, which is never changed. Name another place.")
+    selection = buffer.select(conditions)
+    if not len(selection.rows):
+        raise UserError(f"No problem is left ({_causes(selection.dropped)}), so nothing was written.")
+    kept = buffer.dataset.select(selection.rows, keep_in_memory=True, new_fingerprint="filtered")
+    write_rows(Rows.whole(kept), out)
+    return Filtered(checkpoint, out, kept, selection.dropped)
+
+
+def next_stage_args(filtered: Filtered) -> list[str]:
+    """The flags, all but --output-dir, that train on the filtered problems from the checkpoint's weights."""
+    if filtered.checkpoint is None:
+        return ["--model-name", "MODEL", "--data", str(filtered.out), "--no-buffer.from-scratch"]
+    config = filtered.checkpoint / "config.toml"
+    orchestrator = tomli.loads(read_text(config)).get("orchestrator", {})
+    environment = orchestrator.get("environment", {})
+    holdout = "holdout" in orchestrator.get("eval", {})
+    if isinstance(environment, list):
+        tables = [
+            each | {"args": each.get("args", {}) | _dataset_args(each, filtered.out, holdout)}
+            for each in environment
+        ]
+        data = ["--orchestrator.environment", json.dumps(tables)]
+    else:
+        data = [
+            "--orchestrator.environment.args",
+            json.dumps(_dataset_args(environment, filtered.out, holdout)),
+        ]
+    return [
+        f"@{config}",
+        "--model-name",
+        str(filtered.checkpoint / "model"),
+        "--no-model.revision",
+        *data,
+        "--no-buffer.from-scratch",
+    ]
+
+
+def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict[str, Any]:
+    old = environment.get("args", {})
+    new: dict[str, Any] = {"dataset_name": str(out)}
+    new |= {key: None for key in ("dataset_split", "dataset_subset") if key in old}
+    # A buffer holds only what was trained on, so evaluation goes on reading the earlier dataset.
+    reads_one = environment.get("id", "reverse-text") in ("qa", "reverse-text") and "dataset_name" in old
+    if reads_one and "eval_dataset_name" not in old and (holdout or {"eval_split", "eval_subset"} & set(old)):
+        new["eval_dataset_name"] = old["dataset_name"]
+        if environment.get("id") == "qa" and holdout:
+            new |= {"eval_subset": old.get("dataset_subset"), "eval_split": old.get("dataset_split")}
+        elif environment.get("id") == "qa":
+            new["eval_subset"] = old.get("eval_subset") or old.get("dataset_subset")
+    return new
+
+
+def open_buffer(path: str) -> tuple[Path | None, StoredBuffer]:
+    from ..buffers.filtering import StoredBuffer
+    from ..data.tables import read_table
+    from ..orchestrator.checkpoint.store import find_checkpoint
+
+    place = Path(path).expanduser()
+    checkpoint = find_checkpoint(place) if place.is_dir() else None
+    if checkpoint is None and (place / "config.toml").is_file():
+        raise UserError(f"The run in {path} has no checkpoint, and so no buffer. Train with --ckpt.")
+    return checkpoint, StoredBuffer(read_table(str(checkpoint / "buffer") if checkpoint else path))
+
+
+def _causes(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} by {flag}" for flag, count in dropped.items())

@@ -1,0 +1,185 @@
+"""`rl problems`: see a data file as training will, and try a reward on it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from itertools import islice
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..core.errors import RunError, UserError
+from ..core.records import Problem
+from .terminal import show
+
+if TYPE_CHECKING:
+    from ..orchestrator.environments.config import QAArgs
+    from ..orchestrator.environments.trial import Trial
+
+_SHOWN, _GRADED, _WIDTH = 5, 200, 400
+
+
+def problems(
+    data: Annotated[str, typer.Argument(help="A data file, a dataset folder or a hub dataset.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each problem.")] = False,
+    grade: Annotated[
+        bool, typer.Option("--grade", help="Try the reward on the reference, an empty and a wrong answer.")
+    ] = False,
+    reward: Annotated[
+        list[str] | None, typer.Option(help="As in training, where exact is the default.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"How many problems. By default {_SHOWN} are shown and {_GRADED} graded."),
+    ] = None,
+    dataset_split: Annotated[str | None, typer.Option(help="By default, train or the only split.")] = None,
+    dataset_subset: Annotated[str | None, typer.Option(help="The subset of a hub dataset.")] = None,
+    prompt_column: Annotated[str | None, typer.Option(help="The column of prompts.")] = None,
+    answer_column: Annotated[str | None, typer.Option(help="The column of reference answers.")] = None,
+    info_column: Annotated[str | None, typer.Option(help="The column that a reward gets as info.")] = None,
+    reward_timeout: Annotated[float | None, typer.Option(help="Seconds for one call of a grader.")] = None,
+) -> None:
+    """Show the problems in a dataset as training will read them."""
+    args = _validate(
+        dataset_name=data,
+        dataset_split=dataset_split,
+        dataset_subset=dataset_subset,
+        prompt_column=prompt_column,
+        answer_column=answer_column,
+        info_column=info_column,
+        reward=reward or None,
+        reward_timeout=reward_timeout,
+    )
+    try:
+        if grade:
+            _grade(args, limit or _GRADED, as_json)
+        else:
+            _list(args, limit, as_json)
+    except UserError as error:
+        # The same settings have shorter flags here than in a run.
+        raise UserError(_local_flags(str(error))) from error
+
+
+def _local_flags(message: str) -> str:
+    return message.replace("--orchestrator.environment.args.", "--")
+
+
+def _validate(**given: Any) -> QAArgs:
+    from pydantic import ValidationError
+
+    from ..orchestrator.environments.config import QAArgs
+
+    try:
+        return QAArgs(**{key: value for key, value in given.items() if value is not None})
+    except ValidationError as error:
+        key, *inside = (first := error.errors()[0])["loc"]
+        place = " ".join([f"--{key}".replace("_", "-"), *map(str, inside[2:])])
+        raise UserError(f"{place}: {first['msg'].removeprefix('Value error, ')}.") from error
+
+
+def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
+    from ..data.columns import check_problems, read_problem
+    from ..data.mixing import labels_in, own_rows, rows_with_ids
+    from ..data.tables import read_table
+    from ..orchestrator.environments.qa import QAEnvironment, columns_of
+
+    columns = columns_of(args)
+    if "reward" in args.model_fields_set:
+        with closing(QAEnvironment(args)) as environment:
+            dataset = environment.dataset()
+    else:
+        dataset = read_table(args.dataset_name, args.dataset_split, subset=args.dataset_subset)
+    parts = [own_rows(dataset, name) for name in labels_in(dataset)] or [dataset]
+    for part in parts:
+        check_problems(part, args.dataset_name, columns)
+    found = (read_problem(*pair, columns) for part in parts for pair in rows_with_ids(part))
+    if as_json:
+        _print_json(map(_as_record, islice(found, limit)))
+        return
+    show(f"{args.dataset_name}: {len(dataset):,} problems; columns {', '.join(dataset.column_names)}", "bold")
+    for problem in islice(found, limit or _SHOWN):
+        _show_problem(problem)
+    if (more := len(dataset) - (limit or _SHOWN)) > 0:
+        show(f"\n... and {more:,} more. See them with --limit N or --json.")
+
+
+def _as_record(problem: Problem) -> dict[str, Any]:
+    return {"problem_id": problem.id, "prompt": problem.prompt, "answer": problem.answer}
+
+
+def _print_json(records: Iterable[Mapping[str, Any]]) -> None:
+    # In ASCII, which every locale can print and no terminal obeys.
+    for record in records:
+        line = json.dumps(record, default=str)
+        if "NaN" in line or "Infinity" in line:
+            line = json.dumps(json.loads(line, parse_constant=str))
+        sys.stdout.write(line + "\n")
+
+
+def _show_problem(problem: Problem) -> None:
+    show(f"\n{problem.id}", "cyan")
+    if isinstance(problem.prompt, str):
+        _show_field("prompt", problem.prompt)
+    else:
+        for message in problem.prompt:
+            _show_field(message["role"], message["content"])
+    _show_field("answer", "(none)" if problem.answer is None else problem.answer)
+    if problem.info:
+        _show_field("info", problem.info)
+
+
+def _show_field(label: str, value: Any) -> None:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) > _WIDTH:
+        text = f"{text[: _WIDTH // 2]} [... {len(text) - _WIDTH:,} more ...] {text[-_WIDTH // 2 :]}"
+    show(f"  {label:<9} " + text.replace("\n", "\n" + " " * 12))
+
+
+def _grade(args: QAArgs, limit: int, as_json: bool) -> None:
+    from ..data.mixing import rows_with_ids
+    from ..orchestrator.environments.qa import QAEnvironment
+    from ..orchestrator.environments.trial import try_reward
+
+    with closing(QAEnvironment(args)) as environment:
+        dataset = environment.dataset()
+        chosen = [environment.problem(*pair) for pair in islice(rows_with_ids(dataset), limit)]
+        trials = asyncio.run(try_reward(environment, chosen))
+    if as_json:
+        _print_json(
+            {**_as_record(each.problem), "rewards": each.rewards, "errors": each.errors} for each in trials
+        )
+    else:
+        show(f"Graded {len(trials):,} of the {len(dataset):,} problems in {args.dataset_name}.", "bold")
+        _show_trials(trials)
+    if failures := [(each.problem.id, error) for each in trials for error in each.errors.values()]:
+        problem_id, error = failures[0]
+        raise RunError(
+            _local_flags(f"{len(failures):,} gradings failed. The first, of problem {problem_id}: {error}")
+        )
+
+
+def _show_trials(trials: Sequence[Trial]) -> None:
+    for kind in ("reference", "empty", "wrong"):
+        rewards = [trial.rewards[kind] for trial in trials if kind in trial.rewards]
+        counts = Counter(float(f"{reward:.3g}") for reward in rewards)
+        notes = [f"mean {fmean(rewards):.3f}"] if rewards else []
+        if len(counts) > 3:
+            notes.append(f"from {min(rewards):.3g} to {max(rewards):.3g}")
+        else:
+            notes += [
+                f"{count:,} scored {reward:.3g}" for reward, count in sorted(counts.items(), reverse=True)
+            ]
+        if failed := sum(kind in trial.errors for trial in trials):
+            notes.append(f"{failed:,} failed")
+        show(f"  {kind:<9} {', '.join(notes) or 'not tried, since there are no answers'}")
+    if doubtful := [trial for trial in trials if trial.is_doubtful]:
+        show(f"\nIn {len(doubtful):,}, the reference did not beat both other answers. The first:")
+        _show_problem(doubtful[0].problem)
+        _show_field("wrong", doubtful[0].wrong_answer)
+        _show_field("rewards", doubtful[0].rewards)

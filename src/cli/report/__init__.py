@@ -1,0 +1,24 @@
+"""`rl report`: one page about one or more runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..terminal import show
+
+
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN...", help="Run folders. The others are compared with the first."),
+    ],
+    out: Annotated[Path, typer.Option(help="The file to write. Only an earlier report is replaced.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Write one self-contained HTML page with the runs' curves, evaluations, config and rollouts."""
+    from .page import write_report
+
+    write_report([run.expanduser() for run in runs], out.expanduser())
+    show(f"Wrote {out}.")

@@ -1,0 +1,82 @@
+"""Chooses the groups that a report shows. A long run has more than a page can hold."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from ...core.text import printable
+from .run_files import RunFiles, is_number, read_rows
+
+Json = dict[str, Any]
+
+_MOST_STEPS = 500
+_FEWEST_STEPS = 20
+_LONGEST_TEXT = 8000
+
+
+def pick_groups(files: RunFiles, budget: int) -> Json:
+    """Evenly spaced steps, and the first and last evaluation, in about `budget` bytes."""
+    logged, evaluations = files.rollout_files(), files.eval_files()
+    held_out = _spread(list(evaluations), 2)
+    groups = [
+        group | {"heldOut": True}
+        for step in held_out
+        for group in _first_groups(evaluations[step], step, budget // 8)
+    ]
+    budget -= len(json.dumps(groups))
+    sizes = [logged[step].stat().st_size for step in _spread(list(logged), _MOST_STEPS)]
+    fitting = budget * len(sizes) // max(sum(sizes), 1)
+    steps = _spread(list(logged), min(max(fitting, _FEWEST_STEPS), _MOST_STEPS))
+    # Where the steps fit, none is cut short for being larger than the mean.
+    share = budget // len(steps) if fitting < len(steps) else budget // 2
+    groups += [group for step in steps for group in _first_groups(logged[step], step, share)]
+    return {
+        "groups": groups,
+        "stepsLogged": len(logged),
+        "stepsShown": len(steps),
+        "cut": fitting < len(steps),
+    }
+
+
+def _spread(steps: Sequence[int], count: int) -> list[int]:
+    if len(steps) <= count:
+        return list(steps)
+    return [steps[index * (len(steps) - 1) // (count - 1)] for index in range(count)]
+
+
+def _first_groups(path: Path, step: int, budget: int) -> Iterator[Json]:
+    for _, members in groupby(read_rows(path), lambda row: (row.get("draw"), row.get("problem_id"))):
+        rows = list(members)
+        group = {
+            "step": step,
+            "id": _text(rows[0].get("problem_id")),
+            "environment": _text(rows[0].get("environment")),
+            "prompt": _text(rows[0].get("prompt")),
+            "answer": _text(rows[0].get("answer")),
+            "rollouts": [_rollout(row) for row in rows],
+        }
+        yield group
+        budget -= len(json.dumps(group))
+        if budget <= 0:
+            return
+
+
+def _rollout(row: Mapping[str, Any]) -> Json:
+    notes = [row.get("status"), row.get("finish_reason") == "length" and "cut off", row.get("error")]
+    return {
+        "text": _text(row.get("completion")),
+        "notes": _text(", ".join(str(note) for note in notes if note)),
+        **{name: round(row[name], 4) for name in ("reward", "advantage") if is_number(row.get(name))},
+    }
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(message, dict) and "role" in message for message in value):
+        value = "\n".join(f"[{message['role']}] {_text(message.get('content'))}" for message in value)
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+    if (excess := len(text) - _LONGEST_TEXT) > 0:
+        half = _LONGEST_TEXT // 2
+        text = f"{text[:half]}\n[... {excess:,} characters left out ...]\n{text[-half:]}"
+    return printable(text.replace("\r\n", "\n"))

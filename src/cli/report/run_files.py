@@ -1,0 +1,87 @@
+"""Reads a run's folder. The run may be under way or have been killed, so a broken line is passed over."""
+
+import json
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ...orchestrator.batches.run_log import EVALS, METRICS, ROLLOUTS
+
+logger = logging.getLogger(__name__)
+
+ProblemKey = tuple[str, str, str]
+"""The environment, the id and the prompt: two datasets may both number their problems from 1."""
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    folder: Path
+
+    def metrics(self) -> list[dict[str, float]]:
+        """A row for each step, in order, with only its finite numbers."""
+        rows = (
+            {name: value for name, value in row.items() if is_number(value)}
+            for row in read_rows(self.folder / METRICS)
+        )
+        by_step = {row["step"]: row for row in rows if "step" in row}
+        return [by_step[step] for step in sorted(by_step)]
+
+    def launches(self) -> list[dict[str, Any]]:
+        return [row for row in read_rows(self.folder / "history.jsonl") if is_number(row.get("step"))]
+
+    def rollout_files(self) -> dict[int, Path]:
+        return _by_step(self.folder / ROLLOUTS)
+
+    def eval_files(self) -> dict[int, Path]:
+        return _by_step(self.folder / EVALS)
+
+    def eval_steps(self) -> list[int]:
+        return list(self.eval_files())
+
+    def held_out_rewards(self, step: int) -> dict[ProblemKey, float]:
+        """Each problem's mean reward in the evaluation at `step`."""
+        rewards: defaultdict[ProblemKey, list[float]] = defaultdict(list)
+        for row in read_rows(self.eval_files()[step]):
+            if is_number(row.get("reward")):
+                key = str(row.get("environment")), str(row.get("problem_id")), _question(row.get("prompt"))
+                rewards[key].append(row["reward"])
+        return {key: fmean(values) for key, values in rewards.items()}
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.is_file():
+        return
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        is_noted = False
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if isinstance(row, dict):
+                yield row
+            # A last line without its end is still being written.
+            elif line.strip() and line.endswith("\n") and not is_noted:
+                logger.warning("%s, line %d, is not a JSON object. Such lines are left out.", path, number)
+                is_noted = True
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < math.inf
+
+
+def _question(prompt: Any) -> str:
+    """Without the system message, since runs are compared to choose one."""
+    last = prompt[-1] if isinstance(prompt, list) and prompt else prompt
+    return str(last.get("content") if isinstance(last, dict) else last)
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    matches = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in folder.glob("step_*.jsonl"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))

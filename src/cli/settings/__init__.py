@@ -1,0 +1,1 @@
+"""From flags, variables and TOML files to a run's config."""

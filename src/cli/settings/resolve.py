@@ -1,0 +1,120 @@
+"""Defaults < files < `RL_*` variables < flags. Everything is merged first, and validated once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.config import flag_name
+from ...core.errors import UserError
+from ...run.config import SHARED_KEYS, TABLES, RunConfig
+from .flags import parse_words
+from .layers import Layer, get, has, leaves, merge, nest
+from .schema import Key, Shape, Table
+from .validation import build
+from .variables import read_variables
+
+_ARGS = ("orchestrator", "environment", "args")
+ALIASES: dict[str, Key] = {
+    "model_name": ("model", "name"),
+    "buffer": ("orchestrator", "buffer"),
+    "eval": ("orchestrator", "eval"),
+    "data": (*_ARGS, "dataset_name"),
+    "reward": (*_ARGS, "reward"),
+}
+_IMPLY_QA = ("--data", "--reward", "RL_DATA", "RL_REWARD")
+_ROOT = Shape.of(RunConfig)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """What the user asked for, before it is merged."""
+
+    files: Sequence[Layer]
+    overrides: Sequence[Layer]
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: RunConfig
+    layers: Layers
+
+
+def resolve_settings(args: Sequence[str]) -> Settings:
+    return resolve_layers(read_layers(args))
+
+
+def read_layers(args: Sequence[str]) -> Layers:
+    words = parse_words(RunConfig, args, _unalias)
+    overrides = [*read_variables(RunConfig, list(ALIASES), _unalias), *_join_rewards(words.flags)]
+    return Layers(words.files, overrides)
+
+
+def resolve_layers(layers: Layers) -> Settings:
+    return Settings(build(RunConfig, merge_layers(layers), [*layers.files, *layers.overrides]), layers)
+
+
+def merge_layers(layers: Layers) -> Table:
+    table: Table = {}
+    for layer in layers.files:
+        table = merge(table, layer.table, _ROOT)
+    overrides = [_hoist_shared(layer.table, [layer], []) for layer in layers.overrides]
+    table = _hoist_shared(table, layers.files, overrides)
+    # All at once, so that the order of a type's flag and of its options' flags does not matter.
+    combined: Table = _implied_environment(layers.overrides)
+    for override in overrides:
+        combined = merge(combined, override, Shape(()))
+    return merge(table, combined, _ROOT)
+
+
+def _unalias(key: Key) -> Key:
+    if len(key) > 1 and key[0] in TABLES and key[1] in (*SHARED_KEYS, "model_name"):
+        key = key[1:]
+    return (*ALIASES.get(key[0], key[:1]), *key[1:])
+
+
+def _implied_environment(overrides: Sequence[Layer]) -> Table:
+    """`--data` and `--reward` mean the `qa` environment."""
+    if any(layer.source in _IMPLY_QA for layer in overrides):
+        return dict(nest(("orchestrator", "environment", "id"), "qa"))
+    return {}
+
+
+def _join_rewards(flags: Sequence[Layer]) -> list[Layer]:
+    """A repeated `--reward` adds to the rubric."""
+    given = [get(layer.table, ALIASES["reward"]) for layer in flags if layer.source == "--reward"]
+    if len(given) < 2:
+        return list(flags)
+    rewards = [item for value in given for item in (value if isinstance(value, list) else [value])]
+    return [
+        *(layer for layer in flags if layer.source != "--reward"),
+        Layer("--reward", nest(ALIASES["reward"], rewards)),
+    ]
+
+
+def _hoist_shared(table: Table, files: Sequence[Layer], overrides: Sequence[Table]) -> Table:
+    """Move the shared keys from inside the tables to the top. Two that disagree need an override."""
+    top = {name: value for name, value in table.items() if name not in TABLES}
+    places: dict[Key, tuple[Key, Any]] = {key: (key, value) for key, value in leaves(top)}
+    own_keys: Table = {}
+    for name in TABLES:
+        inner = table.get(name, {})
+        if not isinstance(inner, dict):
+            hint = f" A file is given as --{name} @{inner}." if str(inner).endswith(".toml") else ""
+            raise UserError(f"{name} must be a table, not {inner!r}.{hint}")
+        shared = {key: value for key, value in inner.items() if key in SHARED_KEYS}
+        for key, value in leaves(shared):
+            first_place, first_value = places.setdefault(key, ((name, *key), value))
+            if first_value != value and not any(has(override, key) for override in overrides):
+                raise UserError(
+                    f"{'.'.join(key)} is {first_value!r} in {_file_of(first_place, files)} but {value!r} in "
+                    f"{_file_of((name, *key), files)}. Give it once, or settle it with {flag_name(key)}."
+                )
+        top = merge(top, shared, Shape(()))
+        if name in table:
+            own_keys[name] = {key: value for key, value in inner.items() if key not in SHARED_KEYS}
+    return top | own_keys
+
+
+def _file_of(key: Key, files: Sequence[Layer]) -> str:
+    source = next(layer.source for layer in reversed(files) if has(layer.table, key))
+    return f"{source} [{key[0]}]" if key[0] in TABLES and len(files) == 1 else source

@@ -1,0 +1,92 @@
+"""`rl stage`: filter a run's buffer, and start a new run from it and from that run's weights."""
+
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..buffers.config import Filter
+from ..core.errors import UserError
+from . import buffer
+from .next_stage import filter_buffer, next_stage_args
+from .terminal import show
+
+
+def stage(
+    context: typer.Context,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder, or one of its checkpoints.")],
+    output_dir: Annotated[Path, typer.Option(help="The new run's folder.")],
+    drop_solved: buffer.DropSolved = False,
+    solved_at: buffer.SolvedAt = None,
+    last: buffer.Last = None,
+    min_reward: buffer.MinReward = None,
+    max_reward: buffer.MaxReward = None,
+    min_attempts: buffer.MinAttempts = None,
+    max_attempts: buffer.MaxAttempts = None,
+    difficulty: buffer.Difficulties = None,
+    task: buffer.Tasks = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that RUN's config names.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the counts and settings only.")] = False,
+) -> None:
+    """Start a new run from RUN's weights and filtered problems.
+
+    Its settings are RUN's, unless @files are given. Any flag of `rl --help` may follow.
+    """
+    from ..orchestrator.checkpoint.store import Checkpoint, find_checkpoint
+    from ..run.resume.sources import digest
+    from .dry_run import check_and_print
+    from .settings.resolve import read_layers, resolve_layers
+    from .settings.resume import inherit_config
+    from .train import launch_run
+
+    conditions = Filter(
+        drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
+    )
+    path = find_checkpoint(Path(run).expanduser())
+    if path is None:
+        raise UserError(
+            f"{run} is not a checkpoint, nor a run that has one. A stage starts from a run with --ckpt."
+        )
+    earlier = Checkpoint.open(path)
+    given = read_layers([*context.args, "--output-dir", str(output_dir)])
+    files = given.files or [inherit_config(earlier, given.overrides, trust_code=trust_code)]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        filtered = filter_buffer(str(path), Path(scratch) / "problems", conditions)
+        kept = output_dir.expanduser() / "inputs" / digest(filtered.out)[:12] / "problems"
+        hand_over = read_layers(next_stage_args(replace(filtered, out=kept))[1:])
+        # Both hold the RL_* variables, which must not win over the hand-over's flags.
+        flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
+        layers = replace(given, files=files, overrides=[*hand_over.overrides, *flags])
+        config = resolve_layers(layers).config
+        if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
+            raise UserError(
+                f"That would resume {run} instead of starting a stage. Name another --output-dir."
+            )
+        if not (dry_run or kept.exists()):
+            _move_whole(filtered.out, kept)
+
+    show(
+        f"{filtered.summary()}\n"
+        f"Carried over from step {earlier.step} ({path}): the weights, "
+        f"the kept problems with their history{'' if given.files else ', the settings'}.\n"
+        f"Starting anew: the step count (1 to {config.max_steps}), the optimizer, the warm-up and decay, "
+        "and the KL reference, which is now those weights.",
+        stream=sys.stderr if dry_run else sys.stdout,
+    )
+    if dry_run:
+        return check_and_print(layers, trust_code=trust_code)
+    raise typer.Exit(launch_run(layers, context.obj, trust_code=trust_code))
+
+
+def _move_whole(source: Path, target: Path) -> None:
+    """In two moves, since the first may cross file systems and be killed half-way."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as near:
+        Path(shutil.move(source, near)).rename(target)

@@ -1,0 +1,110 @@
+"""The observer of a run: it passes what the loop does to the view, the warnings and the trackers."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...orchestrator.batches.batch import Batch
+from ...orchestrator.callbacks import Phase
+from ...orchestrator.checkpoint.store import CheckpointStore
+from ...run.config import RunConfig
+from ..report.run_files import RunFiles
+from ..terminal import step_line
+from .advice import Advisor
+from .curves import Curves
+from .dashboard import Dashboard, Facts
+from .disk import DiskWatch
+from .logs import Logs
+from .summary import summary
+from .trackers import Tracker, finish_trackers, start_trackers
+
+logger = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 60.0
+_STOP_SECONDS = 10.0
+"""Trackers get less time when a run is stopped, since whoever sent the signal is waiting."""
+
+
+@dataclass
+class Watch:
+    config: RunConfig
+    logs: Logs
+    curves: Curves
+    dashboard: Dashboard
+    advisor: Advisor
+    disk: DiskWatch
+    trackers: Sequence[Tracker]
+    step: int
+
+    def on_phase(self, phase: Phase) -> None:
+        self.dashboard.on_phase(phase)
+
+    def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
+        self.step = batch.step
+        self._record(metrics)
+        self.dashboard.on_step(batch, metrics)
+        logger.info("%s", step_line(metrics, self.config.max_steps))
+        self.advisor.on_step()
+        self.disk.check()
+
+    def on_eval_progress(self, done: int, total: int) -> None:
+        self.dashboard.on_eval_progress(done, total)
+
+    def on_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        # An evaluation inside a step comes again in that step's row.
+        if step == self.step:
+            self._record({"step": step, **metrics})
+        self.dashboard.on_evaluation(step, metrics)
+
+    def on_save(self, path: Path) -> None:
+        self.dashboard.on_save(path)
+        self.disk.on_save(path)
+        if self.step < self.config.max_steps:
+            self.disk.check()
+
+    def on_finish(self, step: int) -> None:
+        self.close(_FINISH_SECONDS)
+        logger.info("%s", summary(self.config, self.curves, step))
+
+    def close(self, seconds: float) -> None:
+        trackers, self.trackers = self.trackers, []
+        if trackers:
+            self.logs.show_activity("Sending the last metrics")
+            finish_trackers(trackers, seconds)
+        self.logs.end_live()
+
+    def _record(self, row: Mapping[str, float]) -> None:
+        self.curves.add(row)
+        for tracker in self.trackers:
+            tracker.send(row)
+
+
+@contextmanager
+def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Iterator[Watch]:
+    """Entered once the run folder is as it was at `step`."""
+    earlier = RunFiles(config.output_dir).metrics()
+    curves, facts = Curves(earlier), _facts_so_far(config, earlier, step)
+    dashboard = Dashboard(config, curves, facts)
+    disk = DiskWatch(config, facts.checkpoint)
+    disk.check()
+    trackers = start_trackers(config, run_id, step, earlier)
+    del earlier  # This frame lasts as long as the run.
+    watch = Watch(config, logs, curves, dashboard, Advisor(config, curves), disk, trackers, step)
+    logs.show_live(dashboard)
+    try:
+        yield watch
+    finally:
+        watch.close(_STOP_SECONDS)
+
+
+def _facts_so_far(config: RunConfig, rows: Sequence[Mapping[str, float]], step: int) -> Facts:
+    store = CheckpointStore(config.output_dir / "checkpoints")
+    evaluations = [(int(row["step"]), row["eval/reward/mean"]) for row in rows if "eval/reward/mean" in row]
+    return Facts(
+        step,
+        row=rows[-1] if rows else {},
+        evaluation=evaluations[-1] if evaluations else None,
+        checkpoint=store.path(step) if step in store.steps() else None,
+    )

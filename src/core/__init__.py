@@ -1,0 +1,1 @@
+"""The records and small mechanisms that every other layer shares. No torch."""

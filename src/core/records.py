@@ -1,0 +1,150 @@
+"""The nouns of the system, in the order that a problem meets them on its way to a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's shape: a `role`, its `content`, and perhaps `tool_calls`."""
+
+Prompt = str | list[Message]
+
+FinishReason = Literal["stop", "length", "error"]
+
+FailureKind = Literal["prompt_too_long", "request_failed", "environment_error", "reward_error", "timeout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One row of a dataset. `prompt` is the user's raw text, before any instruction is added."""
+
+    id: str
+    prompt: Prompt
+    answer: Any = None
+    task: str = "default"
+    info: Mapping[str, Any] = field(default_factory=dict)
+    environment: str | None = None
+    """Which environment it belongs to, in a run that has several."""
+
+
+@dataclass(frozen=True, slots=True)
+class RolloutRequest:
+    """One attempt to be made at a problem."""
+
+    problem: Problem
+    seed: int = 0
+    temperature: float = 1.0
+    max_tokens: int | None = None
+    """The most new tokens in one turn. None allows whatever the sequence has room for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """What the server sampled for one turn. The ids include the end token; the text does not."""
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    text: str
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """One unbroken token sequence, exactly as the sampler saw and extended it."""
+
+    token_ids: tuple[int, ...]
+    trainable: tuple[bool, ...]
+    """True for the tokens that the policy sampled. Never true for the first."""
+    logprobs: tuple[float, ...]
+    """The sampler's logprob of each token after temperature, and 0 where it is not trainable."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What made a rollout. Token ids and logprobs mean nothing apart from it."""
+
+    run_id: str = ""
+    tokenizer: str = ""
+    """A fingerprint of the vocabulary."""
+    policy_version: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Why a rollout has no reward."""
+
+    kind: FailureKind
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One finished attempt. It has either a finite `reward` or an `error`, never both."""
+
+    problem_id: str
+    prompt: Prompt
+    completion: str
+    traces: tuple[Trace, ...]
+    """One trace, unless a chat template rewrote earlier turns; none if nothing was sampled."""
+    temperature: float
+    finish_reason: FinishReason
+    origin: Origin
+    reward: float | None = None
+    error: Failure | None = None
+    scores: Mapping[str, float] = field(default_factory=dict)
+    """The named parts of the reward."""
+    environment: str | None = None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(sum(trace.trainable) for trace in self.traces)
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """The rollouts of one draw of one problem. They share a baseline."""
+
+    draw: int
+    """Counts the run's draws from 0."""
+    problem_id: str
+    rollouts: tuple[Rollout, ...]
+
+    @property
+    def rewards(self) -> list[float]:
+        return [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
+
+    @property
+    def mean_reward(self) -> float | None:
+        rewards = self.rewards
+        return fmean(rewards) if rewards else None
+
+    @property
+    def origin(self) -> Origin:
+        return self.rollouts[0].origin
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """A group that will never be trained, and why: `too_easy`, `stale`, `no_reward`, ..."""
+
+    group: Group
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A rollout as the trainer gets it."""
+
+    rollout: Rollout
+    advantage: float
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A reward, and named parts that are logged beside it."""
+
+    reward: float
+    parts: Mapping[str, float] = field(default_factory=dict)

@@ -1,0 +1,138 @@
+"""Finding out what a dataset's name stands for, and opening it."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import datasets
+
+from ...core.errors import UserError, first_line, suggest
+from ...core.text import detect_encoding
+from .arrow_files import decode_json_exactly, write_parquet, write_rows
+from .cache import cached_table, detached
+from .csv_rows import read_csv_rows
+from .json_rows import read_json_rows
+from .lines import Row, TextFile
+
+_TEXT_READERS: dict[str, Callable[[TextFile], Iterator[Row]]] = {
+    ".jsonl": read_json_rows,
+    ".ndjson": read_json_rows,
+    ".json": read_json_rows,
+    ".csv": partial(read_csv_rows, usual_separator=","),
+    ".tsv": partial(read_csv_rows, usual_separator="\t"),
+    ".tab": partial(read_csv_rows, usual_separator="\t"),
+    # Excel's name for tab-separated UTF-16.
+    ".txt": partial(read_csv_rows, usual_separator="\t"),
+}
+_FORMATS = (".parquet", *_TEXT_READERS)
+_SPLIT_IN_PATH = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+
+
+def open_table(name: str, split: str | None, subset: str | None) -> datasets.Dataset:
+    decode_json_exactly()
+    path = Path(name).expanduser()
+    try:
+        exists = path.exists()
+    except OSError as error:
+        raise UserError(f"Cannot read {name}: {error.strerror}.") from error
+    if not exists:
+        if _format(path) in _FORMATS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            neighbours = [str(other) for other in path.parent.glob("*")]
+            raise UserError(f"There is no file or folder {name}.{suggest(str(path), neighbours)}")
+        return _open_hub(name, split, subset)
+    if subset:
+        path /= subset
+        if not path.is_dir():
+            raise UserError(f"{name} has no subset {subset!r}.")
+    if path.is_dir():
+        return _open_folder(path, split)
+    if not path.is_file():
+        raise UserError(f"{name} is a pipe or a device. Save the data to a file first.")
+    _choose_split(["train"], split, name)
+    return _open_files([path], name)
+
+
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _choose_split(splits: Collection[str], wanted: str | None, source: str) -> str:
+    chosen = wanted or (next(iter(splits)) if len(splits) == 1 else "train")
+    if chosen not in splits:
+        raise UserError(f"{source} has no split {chosen!r}. It has: {', '.join(splits)}.")
+    return chosen
+
+
+def _open_files(paths: Sequence[Path], source: str) -> datasets.Dataset:
+    if _format(paths[0]) not in _FORMATS:
+        raise UserError(
+            f"{source} is of an unknown format. Save it as .csv, .tsv, .jsonl, .json or .parquet."
+        )
+    if _format(paths[0]) == ".parquet":
+        return cached_table(paths, partial(write_parquet, paths))
+
+    def write(target: Path) -> None:
+        files = [TextFile(path, detect_encoding(path)) for path in paths]
+        read = _TEXT_READERS[_format(paths[0])]
+        write_rows(lambda: chain.from_iterable(map(read, files)), target, source)
+
+    return cached_table(paths, write)
+
+
+def _open_folder(folder: Path, split: str | None) -> datasets.Dataset:
+    if (folder / "dataset_dict.json").is_file():
+        splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
+        return _open_saved(folder / _choose_split(splits, split, str(folder)))
+    if (folder / "state.json").is_file() or any(folder.glob("data-*.arrow")):
+        _choose_split(["train"], split, str(folder))
+        return _open_saved(folder)
+    if (folder / "buffer" / "state.json").is_file():
+        raise UserError(f"{folder} is a checkpoint. Its problems are in {folder / 'buffer'}.")
+    if (folder / "config.toml").is_file() and (folder / "history.jsonl").is_file():
+        raise UserError(f"{folder} is a run. Its problems are in {folder / 'checkpoints/step_N/buffer'}.")
+    return _open_files(_files_of_split(folder, split), str(folder))
+
+
+def _open_saved(folder: Path) -> datasets.Dataset:
+    try:
+        saved = datasets.Dataset.load_from_disk(str(folder.resolve()), keep_in_memory=False)
+    except Exception as error:
+        raise UserError(f"Cannot read the dataset in {folder}: {first_line(error)}") from error
+    return detached(saved.data.table, saved._fingerprint, saved.info)
+
+
+def _files_of_split(folder: Path, split: str | None) -> list[Path]:
+    """The shards of one split, laid out as on the hub: `train.jsonl`, `data/test-0000.parquet`."""
+    splits: dict[str, list[Path]] = {}
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        inside = path.relative_to(folder)
+        if _format(path) in _FORMATS and not any(part.startswith(".") for part in inside.parts):
+            named = _SPLIT_IN_PATH.search(inside.as_posix().lower())
+            splits.setdefault(named[1] if named else "", []).append(path)
+    unnamed = splits.pop("", [])
+    if not splits and not unnamed:
+        raise UserError(f"{folder} holds neither a saved dataset nor data files.")
+    splits = splits or {"train": unnamed}
+    files = splits[_choose_split(splits, split, str(folder))]
+    kinds = {re.sub(r"-[0-9a-f]{16}|\d+", "", str(path.relative_to(folder))): path for path in files}
+    if len(kinds) > 1:
+        one, other, *_ = kinds.values()
+        raise UserError(
+            f"{one} and {other} are not shards of one table. Name the file or folder that you mean."
+        )
+    return files
+
+
+def _open_hub(name: str, split: str | None, subset: str | None) -> datasets.Dataset:
+    try:
+        loaded = datasets.load_dataset(name, subset, split=split)
+    except Exception as error:
+        needs_subset = "Config name is missing" in str(error)
+        cause = " ".join(str(error).splitlines()[:2]) if needs_subset else first_line(error)
+        advice = " Choose one with --orchestrator.environment.args.dataset-subset." if needs_subset else ""
+        raise UserError(
+            f"{name} is no file or folder, and loading it from the hub failed: {cause}{advice}"
+        ) from error
+    return loaded if split else loaded[_choose_split(list(loaded), None, name)]

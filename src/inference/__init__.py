@@ -1,1 +1,0 @@
-"""The embedded OpenAI-compatible server and its engine."""

@@ -1,0 +1,1 @@
+"""A Hugging Face model, as the trainer and the server both use it."""

@@ -1,0 +1,1 @@
+"""Faster or smaller ways to compute parts of a model."""

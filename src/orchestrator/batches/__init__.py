@@ -1,0 +1,1 @@
+"""Where a step's batch comes from: sampled groups, or stored examples."""

@@ -1,0 +1,192 @@
+"""Finding the examples: an environment's answers, a table of samples, or a run's rollout logs."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import UserError
+from ...core.records import Message, Problem
+from ...core.text import read_text
+from ...data.columns import read_problem
+from ...data.problems import Catalog
+from ...data.tables import read_table
+from ...data.tables.names import fold_name
+from ..config import OfflineConfig
+from ..environments.base import Environment
+from ..environments.players import Player
+from ..environments.task import Task
+from .batch import REPLAYED
+from .run_log import ROLLOUTS
+
+_LATER_TURN = re.compile(r"\n\[(user|assistant|tool|system)\] ")
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    problem: Problem
+    is_known: bool
+    """Whether the problem is the environment's, which then opens the conversation as it would in sampling."""
+    completion: str | list[Message]
+    """The answer, or all that follows the opening messages."""
+    reward: float | None = None
+    is_cut_off: bool = False
+
+
+class ExampleReader:
+    def __init__(self, task: Task, *, needs_rewards: bool) -> None:
+        self._task, self._needs_rewards = task, needs_rewards
+        self._train = Catalog(task.train)
+        self._held_out = None if task.held_out is None else Catalog(task.held_out)
+        self._find = lru_cache(maxsize=1024)(_find)
+        self.left_out: Counter[str] = Counter()
+        """By reason."""
+
+    def read(self, config: OfflineConfig | None) -> Iterable[Example]:
+        if config is None:
+            return self._answers()
+        logs = _rollout_logs(Path(config.data).expanduser())
+        examples = self._samples(_log_rows(logs) if logs else _table_rows(config.data), config, bool(logs))
+        # Imitating every rollout of a run would teach its mistakes too.
+        return self._best_of_each(examples) if logs and not self._needs_rewards else examples
+
+    def _answers(self) -> Iterator[Example]:
+        for problem in map(self._train.problem, range(len(self._train))):
+            if problem.answer in (None, ""):
+                self.left_out["without an answer"] += 1
+            else:
+                yield Example(problem, True, _completion(problem.answer, f"Problem {problem.id}"))
+
+    def _samples(
+        self, rows: Iterable[tuple[str, Mapping[str, Any]]], config: OfflineConfig, is_log: bool
+    ) -> Iterator[Example]:
+        needs_reward = is_log or self._needs_rewards or config.min_reward is not None
+        for number, (where, row) in enumerate(rows, 1):
+            reward = _reward(_cell(row, "reward", where), where) if needs_reward else None
+            try:
+                written = read_problem(str(row.get("problem_id") or number), row)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            known = self._matching(self._train, written)
+            if needs_reward and reward is None:
+                self.left_out["without a reward"] += 1
+            elif reward is not None and config.min_reward is not None and reward < config.min_reward:
+                self.left_out["below min_reward"] += 1
+            elif known is None and self._matching(self._held_out, written):
+                self.left_out["held out for evaluation"] += 1
+            elif known is None and is_log:
+                raise UserError(
+                    f"{where}: problem {written.id} is not one of this run's environment. Rollout logs lack "
+                    "the environment's instructions, so give the environment of the run that wrote them."
+                )
+            else:
+                completion = _completion(_cell(row, "completion", where), where)
+                if is_log and known and isinstance(completion, str) and self._has_turns(known):
+                    completion = _turns(completion)
+                is_cut_off = row.get("finish_reason") == "length"
+                yield Example(known or written, known is not None, completion, reward, is_cut_off)
+
+    def _matching(self, catalog: Catalog | None, written: Problem) -> Problem | None:
+        found = None if catalog is None else self._find(catalog, written.id)
+        return found if found is not None and found.prompt == written.prompt else None
+
+    def _has_turns(self, problem: Problem) -> bool:
+        environment = self._task.environment(problem)
+        responds = type(environment).respond is not Environment.respond
+        return responds or bool(environment.tools) or isinstance(environment, Player)
+
+    def _best_of_each(self, examples: Iterable[Example]) -> list[Example]:
+        """Of equals the latest, which the most trained policy wrote."""
+        best: dict[str, Example] = {}
+        for example in examples:
+            rival = best.setdefault(example.problem.id, example)
+            if rival is not example:
+                self.left_out["not their problem's best"] += 1
+                best[example.problem.id] = max(example, rival, key=lambda each: each.reward or 0.0)
+        return list(best.values())
+
+
+def _find(catalog: Catalog, problem_id: str) -> Problem | None:
+    try:
+        row = catalog.index.row(problem_id)
+    except KeyError:
+        return None
+    return catalog.problem(row)
+
+
+def _rollout_logs(path: Path) -> list[Path]:
+    """In the order of their steps. `path` may be a run's folder, its `rollouts/`, or one file of that."""
+    try:
+        found = [*path.glob(f"{ROLLOUTS}/*"), *path.glob("*")] if path.is_dir() else [path]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    steps = {
+        int(match[1]): file
+        for file in found
+        if (match := re.fullmatch(r"step_(\d+)\.jsonl", file.name)) and file.is_file()
+    }
+    return [steps[step] for step in sorted(steps)]
+
+
+def _log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for file in files:
+        for number, line in enumerate(read_text(file).split("\n"), 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:
+                row = None
+            if not isinstance(row, dict):
+                raise UserError(
+                    f"{file}, line {number}, is not a rollout. If a kill cut it short, remove it."
+                )
+            if row.get("status") != REPLAYED:
+                yield f"{file}, line {number}", row
+
+
+def _table_rows(name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for number, row in enumerate(read_table(name), 1):
+        yield f"{name}, data row {number}", row
+
+
+def _cell(row: Mapping[str, Any], name: str, where: str) -> Any:
+    for column in (name, *row):
+        if column in row and fold_name(column) == name:
+            return row[column]
+    raise UserError(f"{where}: there is no {name} column. The columns are {', '.join(map(repr, row))}.")
+
+
+def _reward(value: Any, where: str) -> float | None:
+    if value is None or value == "":
+        return None
+    try:
+        reward = float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise UserError(f"{where}: the reward is {repr(value)[:60]}, which is not a number.") from None
+    return reward if math.isfinite(reward) else None
+
+
+def _completion(value: Any, where: str) -> str | list[Message]:
+    if isinstance(value, str | int | float):
+        return str(value)
+    is_chat = isinstance(value, list) and all(
+        isinstance(each, dict) and isinstance(each.get("content"), str) and "role" in each for each in value
+    )
+    if not (is_chat and value and value[0]["role"] == "assistant"):
+        raise UserError(
+            f"{where}: {repr(value)[:60]} is neither text nor messages that begin with the assistant's, "
+            "so it cannot be learned as a completion."
+        )
+    return [{key: item for key, item in message.items() if item is not None} for message in value]
+
+
+def _turns(transcript: str) -> list[Message]:
+    """The messages of an episode, from the one text that a log holds of it."""
+    parts = ["assistant", *_LATER_TURN.split(transcript)]
+    return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]

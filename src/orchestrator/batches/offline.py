@@ -1,0 +1,126 @@
+"""Batches read from a store. Their order follows from the seed, the epoch and a cursor, and nothing else."""
+
+import json
+import logging
+from collections.abc import Callable
+from statistics import fmean, pstdev
+
+from ...core.errors import UserError
+from ...core.records import Origin, Rollout, Trace
+from ...core.seeds import derive_seed
+from ...core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
+from ...model.tokenizer import ChatTokenizer
+from ...trainer.trlx import ILQLBatch, ILQLElement, ILQLRolloutStorage
+from ..config import OrchestratorConfig
+from ..environments.task import Task
+from .batch import TRAINED, Batch, Entry
+from .encoding import ExampleEncoder, Unusable
+from .examples import Example, ExampleReader
+
+logger = logging.getLogger(__name__)
+
+
+class OfflineSource:
+    samples_the_policy = False
+
+    def __init__(self, config: OrchestratorConfig, *, uses_rewards: bool, seed: int) -> None:
+        """It is empty until it is filled or restored."""
+        self._config, self._uses_rewards, self._seed = config, uses_rewards, seed
+        self._store = ILQLRolloutStorage()
+        self._cursor = 0
+        """How many examples have been trained, over all epochs."""
+        self.batches: list[Batch] = []
+
+    async def fill(self, task: Task, tokenizer: ChatTokenizer) -> None:
+        config = self._config
+        reader = ExampleReader(task, needs_rewards=self._uses_rewards)
+        seq_len = min(config.seq_len, tokenizer.context_length or config.seq_len)
+        encoder = ExampleEncoder(task, tokenizer, seq_len=seq_len, timeout=config.environment_timeout)
+        usable = []
+        for example in reader.read(config.offline):
+            try:
+                usable.append((example, await encoder.encode(example)))
+            except Unusable as reason:
+                reader.left_out[str(reason)] += 1
+        left_out = ", ".join(f"{count} {reason}" for reason, count in reader.left_out.most_common())
+        if not usable:
+            origin = config.offline.data if config.offline else "The environment"
+            raise UserError(f"{origin} has no example to train on. Left out: {left_out or 'none'}.")
+        if left_out:
+            logger.warning("Examples left out: %s.", left_out)
+        rewards = [example.reward or 0.0 for example, _ in usable]
+        scale = _standardiser(rewards) if self._uses_rewards else lambda reward: 0.0
+        self._store.push(_element(example, trace, scale(example.reward or 0.0)) for example, trace in usable)
+
+    def describe(self) -> str:
+        size = len(self._store)
+        return f"{size} examples, so an epoch is {size / self._config.batch_size:.3g} steps."
+
+    async def sample_batch(self, step: int, origin: Origin) -> None:
+        """A batch that an epoch's end would cut short goes on into the next epoch."""
+        entries: list[Entry] = []
+        while wanted := self._config.batch_size - len(entries):
+            epoch, start = divmod(self._cursor + len(entries), len(self._store))
+            seed = derive_seed(self._seed, "epoch", epoch)
+            loader = self._store.create_loader(
+                wanted, prep_fn=_rollouts, drop_last=False, seed=seed, start=start
+            )
+            for rollout, earned in next(iter(loader)):
+                draw = self._cursor + len(entries)
+                entries.append(Entry(draw, rollout, earned if self._uses_rewards else None, TRAINED))
+        metrics = {
+            "epoch": (self._cursor + len(entries)) / len(self._store),
+            "completion/mean_tokens": fmean(entry.rollout.sampled_tokens for entry in entries),
+        }
+        self.batches.append(Batch(step, tuple(entries), len(entries), {}, metrics))
+
+    def take(self) -> Batch:
+        batch = self.batches.pop(0)
+        self._cursor += len(batch.entries)
+        return batch
+
+    def parts(self) -> dict[str, Stateful]:
+        return {"store": self._store, "cursor": self}
+
+    def snapshot(self) -> Snapshot:
+        return json_snapshot(json.dumps({"examples": self._cursor}))
+
+    def restore(self, slot: Slot) -> None:
+        self._cursor = json.loads(read_json_snapshot(slot))["examples"]
+
+
+def _element(example: Example, trace: Trace, earned: float) -> ILQLElement:
+    problem, completion = example.problem, example.completion
+    if not isinstance(completion, str):
+        later = (f"[{turn['role']}] {turn['content']}" for turn in completion[1:])
+        completion = "\n".join([completion[0]["content"], *later])
+    label = {
+        "problem_id": problem.id,
+        "prompt": problem.prompt,
+        "completion": completion,
+        "finish_reason": "length" if example.is_cut_off else "stop",
+        "reward": example.reward,
+        "environment": problem.environment,
+    }
+    return ILQLElement.of(trace, earned, json.dumps(label, default=str))
+
+
+def _standardiser(rewards: list[float]) -> Callable[[float], float]:
+    mean, spread = fmean(rewards), pstdev(rewards)
+    if not spread:
+        raise UserError(
+            f"Every sample has the reward {mean:g}, so ILQL has nothing to prefer. To imitate them, use "
+            "--algorithm sft."
+        )
+    return lambda reward: (reward - mean) / spread
+
+
+def _rollouts(batch: ILQLBatch) -> list[tuple[Rollout, float]]:
+    """Each row without its padding, so that the trainer can share prefixes, and with its return."""
+    return [
+        (
+            Rollout(**json.loads(label), traces=(batch.trace(row),), temperature=1.0, origin=Origin()),
+            float(batch.rewards[row].sum()),
+        )
+        for row, label in enumerate(batch.labels)
+    ]

@@ -1,0 +1,217 @@
+"""Draws problems, samples them into the buffer, and queues the batches that the buffer releases."""
+
+import asyncio
+import json
+import logging
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from pydantic import TypeAdapter
+
+from ...buffers.base import Buffer
+from ...core.concurrency import gather_or_cancel
+from ...core.errors import RunError
+from ...core.records import Dropped, Group, Origin, Problem, RolloutRequest
+from ...core.seeds import derive_seed
+from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
+from ...trainer.config import Algorithm
+from ..config import OrchestratorConfig
+from ..rollouts.sampler import RolloutSampler
+from .batch import Batch, make_batch
+
+logger = logging.getLogger(__name__)
+
+
+# Enough that one problem which always fails cannot stop a run with small batches.
+_MIN_WINDOW = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    number: int
+    problem_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Filling:
+    """The batch that is being filled. Empty at a step boundary, and saved for a stop between two."""
+
+    pending: tuple[Draw, ...] = ()
+    draws: int = 0
+    dropped: tuple[Dropped, ...] = ()
+    rewards: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    draws: int
+    batches: tuple[Batch, ...]
+    filling: Filling
+
+
+class BatchQueue:
+    samples_the_policy = True
+
+    def __init__(
+        self,
+        config: OrchestratorConfig,
+        buffer: Buffer,
+        sampler: RolloutSampler,
+        *,
+        seed: int,
+        async_level: int,
+        algorithm: Algorithm = "grpo",
+    ) -> None:
+        self._config = config
+        self._buffer = buffer
+        self._sampler = sampler
+        self._seed = seed
+        self._algorithm = algorithm
+        self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
+        self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
+        self._slots = asyncio.Semaphore(math.ceil(config.client.max_concurrent / config.rollouts_per_example))
+        self._filling = Filling()
+        self.batches: list[Batch] = []
+        self.draws = 0
+        """How many draws the run has made."""
+
+    async def sample_batch(self, step: int, origin: Origin) -> None:
+        """Queue the batch for `step`, in whole rounds of draws. May be cancelled and called again."""
+        wanted = self._config.groups_per_batch
+        self._note_dropped(self._buffer.expire(step - 1 - self._max_age))
+        while problems := self._pending_problems() or self._draw_round(wanted):
+            groups = await self._sample_round(problems, origin)
+            self._failures.check(groups)
+            rewards = tuple(reward for group in groups for reward in group.rewards)
+            self._filling = replace(self._filling, pending=(), rewards=self._filling.rewards + rewards)
+            self._hand_to_buffer(groups)
+        self._release(step, wanted)
+
+    def take(self) -> Batch:
+        return self.batches.pop(0)
+
+    def clear(self) -> None:
+        self.batches.clear()
+        self._filling = Filling()
+
+    def snapshot(self) -> Snapshot:
+        saved = _Saved(self.draws, tuple(self.batches), self._filling)
+        return lambda slot: json_snapshot(json.dumps(TypeAdapter(_Saved).dump_python(saved, mode="json")))(
+            slot
+        )
+
+    def restore(self, slot: Slot) -> None:
+        saved = TypeAdapter(_Saved).validate_python(json.loads(read_json_snapshot(slot)))
+        self.draws, self.batches, self._filling = saved.draws, list(saved.batches), saved.filling
+
+    def _pending_problems(self) -> dict[Draw, Problem]:
+        return {draw: self._buffer.problem(draw.problem_id) for draw in self._filling.pending}
+
+    def _draw_round(self, wanted: int) -> dict[Draw, Problem]:
+        allowed = math.ceil(wanted * self._config.buffer.max_draws_factor) - self._filling.draws
+        count = min(self._buffer.draws_needed(wanted), allowed)
+        if count <= 0:
+            return {}
+        problems = self._buffer.sample_problems(count)
+        drawn = {Draw(number, problem.id): problem for number, problem in enumerate(problems, self.draws)}
+        self.draws += len(drawn)
+        self._filling = replace(self._filling, pending=tuple(drawn), draws=self._filling.draws + len(drawn))
+        return drawn
+
+    async def _sample_round(self, problems: dict[Draw, Problem], origin: Origin) -> list[Group]:
+        """The groups in draw order, however they finish."""
+        return await gather_or_cancel(self._sample_group(*item, origin) for item in problems.items())
+
+    async def _sample_group(self, draw: Draw, problem: Problem, origin: Origin) -> Group:
+        sampling = self._config.sampling
+        requests = [
+            RolloutRequest(
+                problem,
+                derive_seed(self._seed, draw.number, index),
+                sampling.temperature,
+                sampling.max_tokens,
+            )
+            for index in range(self._config.rollouts_per_example)
+        ]
+        async with self._slots:
+            return Group(draw.number, problem.id, tuple(await self._sampler.sample_group(requests, origin)))
+
+    def _hand_to_buffer(self, groups: list[Group]) -> None:
+        try:
+            self._note_dropped(self._buffer.update(groups))
+        except Exception:
+            # The user's own buffer broke half-way. The run saves and ends, and its ledger must add up.
+            held = {group.draw for group in self._buffer.held()}
+            self._note_dropped([Dropped(group, "buffer_error") for group in groups if group.draw not in held])
+            raise
+
+    def _note_dropped(self, dropped: list[Dropped]) -> None:
+        self._filling = replace(self._filling, dropped=(*self._filling.dropped, *dropped))
+
+    def _release(self, step: int, wanted: int) -> None:
+        release = self._buffer.release(wanted)
+        groups, size, filling = release.fresh, len(release.fresh) + len(release.replayed), self._filling
+        if not groups:
+            # A resume gets a new allowance of draws.
+            self._filling = replace(filling, draws=0)
+            raise RunError(
+                f"Batch {step} has no group to train on after {filling.draws} draws "
+                f"(--buffer.max-draws-factor). Dropped: {_describe(filling.dropped)}."
+            )
+        if size < wanted:
+            logger.warning(
+                "Batch %d has only %d of %d groups after %d draws (--buffer.max-draws-factor). Dropped: %s.",
+                *(step, size, wanted, filling.draws, _describe(filling.dropped)),
+            )
+        metrics: dict[str, float] = {"draws": filling.draws, **self._buffer.take_metrics()}
+        if filling.rewards:
+            metrics["reward/sampled_mean"] = fmean(filling.rewards)
+        self.batches.append(
+            make_batch(
+                step, groups, filling.dropped, metrics, self._config, self._algorithm, release.replayed
+            )
+        )
+        self._filling = Filling()
+
+
+def _describe(dropped: tuple[Dropped, ...]) -> str:
+    counts = Counter(drop.reason for drop in dropped)
+    return ", ".join(f"{count} {reason}" for reason, count in counts.most_common()) or "none"
+
+
+class FailureWatch:
+    """Not checkpointed: it decides only when to stop, and a resume deserves a clean slate."""
+
+    def __init__(self, max_rate: float, groups_per_batch: int) -> None:
+        self._max_rate = max_rate
+        self._window = max(_MIN_WINDOW, groups_per_batch)
+        self._recent: deque[Group] = deque(maxlen=self._window)
+
+    def check(self, groups: Sequence[Group]) -> None:
+        _report(groups)
+        # An overlong prompt is a property of the data, not a sign that something broke.
+        self._recent.extend(group for group in groups if not _was_skipped(group))
+        rollouts = [rollout for group in self._recent for rollout in group.rollouts]
+        errors = [rollout.error for rollout in rollouts if rollout.error]
+        if len(self._recent) == self._window and len(errors) > self._max_rate * len(rollouts):
+            counts = ", ".join(f"{count} {kind}" for kind, count in Counter(e.kind for e in errors).items())
+            raise RunError(
+                f"{len(errors)} of the last {len(rollouts)} rollouts got no reward ({counts}), which is over "
+                f"--orchestrator.max-failure-rate {self._max_rate:g}. The latest cause: {errors[-1].message}"
+            )
+
+
+def _was_skipped(group: Group) -> bool:
+    return all(rollout.error and rollout.error.kind == "prompt_too_long" for rollout in group.rollouts)
+
+
+def _report(groups: Sequence[Group]) -> None:
+    failed = [(rollout.problem_id, rollout.error) for g in groups for rollout in g.rollouts if rollout.error]
+    for kind, count in Counter(error.kind for _, error in failed).items():
+        problems = list(dict.fromkeys(problem for problem, error in failed if error.kind == kind))
+        names = ", ".join(problems[:3]) + (f" and {len(problems) - 3} more" if len(problems) > 3 else "")
+        cause = next(error.message for _, error in failed if error.kind == kind)
+        logger.warning("%d rollouts of problem %s got no reward (%s): %s", count, names, kind, cause)

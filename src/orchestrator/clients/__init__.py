@@ -1,0 +1,1 @@
+"""Talking to servers through the OpenAI client."""

@@ -1,0 +1,161 @@
+"""HTTP to one server: a single try at a time, and what its failure means."""
+
+import asyncio
+import ipaddress
+import resource
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+Json = dict[str, Any]
+
+_LANE_WIDTH = 16
+"""An HTTP client visits all its connections at every request, so many small clients beat one large one."""
+
+
+class ServerUnreachable(Exception):
+    """The server cannot be reached, or says that it is down."""
+
+
+class NoResponse(Exception):
+    """The server took the request, and did not finish it."""
+
+
+class RequestRejected(Exception):
+    def __init__(self, status: int, route: str, detail: str) -> None:
+        super().__init__(f"{route} answered HTTP {status}" + (f" ({detail})" if detail else ""))
+        self.status = status
+
+    @classmethod
+    def of(cls, error: openai.APIStatusError) -> "RequestRejected":
+        # OpenAI's nested errors arrive unwrapped, SGLang's are flat, and FastAPI's have a `detail`.
+        body = error.body if isinstance(error.body, dict) else {}
+        detail = body.get("message") or body.get("detail") or error.body or ""
+        # Some servers quote the key that they refuse.
+        shown = "" if error.status_code in (401, 403) else " ".join(str(detail).split())[:300]
+        return cls(error.status_code, error.request.url.path, shown)
+
+    @property
+    def is_about_the_key(self) -> bool:
+        return self.status in (401, 403)
+
+    @property
+    def is_about_the_route(self) -> bool:
+        return self.status in (404, 405)
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status >= 500 or self.status in (408, 429)
+
+
+def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: float) -> openai.AsyncOpenAI:
+    return openai.AsyncOpenAI(
+        base_url=base_url,
+        api_key=key or "none",  # Left unset, the client would send OPENAI_API_KEY to any address.
+        max_retries=max_retries,
+        timeout=timeout,
+        http_client=openai.DefaultAsyncHttpxClient(
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=not _is_loopback(base_url),
+            verify=base_url.startswith("https:") or _spare_tls_context(),
+        ),
+    )
+
+
+def allow_sockets(count: int) -> None:
+    """Raise the limit on open files, which is often 1,024, as far as the system lets us."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 1024 if hard == resource.RLIM_INFINITY else min(count + 1024, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@dataclass
+class _Lane:
+    client: openai.AsyncOpenAI
+    requests: int = 0
+
+
+class Connection:
+    """Routes are given from the server's root, so `/v1/models` and `/health` alike."""
+
+    def __init__(self, base_url: str, key: str | None, *, timeout: float, patience: float) -> None:
+        """A POST may take `timeout` seconds. A GET only asks for a fact, and may take `patience`."""
+        self._base_url, self._key = base_url, key
+        self._timeout, self._patience = timeout, patience
+        self._control = self._open_lane()
+        self._lanes: list[_Lane] = []
+
+    async def get(self, route: str) -> Json:
+        """Changes nothing, so whatever may pass counts as `ServerUnreachable`."""
+        try:
+            # Servers close idle connections, which says nothing about their health.
+            with suppress(ServerUnreachable):
+                return await self._send(self._control, route, None, self._patience)
+            return await self._send(self._control, route, None, self._patience)
+        except NoResponse as error:
+            raise ServerUnreachable(str(error)) from None
+        except RequestRejected as error:
+            raise (ServerUnreachable(str(error)) if error.may_pass else error) from None
+
+    async def post(self, route: str, body: Json | None = None) -> Json:
+        """Over the connection that the last `get` proved, since an update must not meet a closed one."""
+        return await self._send(self._control, route, body or {}, self._timeout)
+
+    async def sample(self, body: Json) -> Json:
+        lane = next((lane for lane in self._lanes if lane.requests < _LANE_WIDTH), None)
+        if lane is None:
+            self._lanes.append(lane := self._open_lane())
+        return await self._send(lane, "/v1/completions", body, self._timeout)
+
+    async def close(self) -> None:
+        for lane in (self._control, *self._lanes):
+            await lane.client.close()
+
+    async def _send(self, lane: _Lane, route: str, body: Json | None, timeout: float) -> Json:
+        is_api = route.startswith("/v1/")
+        url = self._base_url + route[3:] if is_api else self._base_url.removesuffix("/v1") + route
+        options: openai.RequestOptions = {"timeout": timeout}
+        lane.requests += 1
+        try:
+            # The client's own timeout is per read, so it alone would let a trickling answer last for ever.
+            async with asyncio.timeout(timeout):
+                if body is None:
+                    answer = await lane.client.get(url, cast_to=object, options=options)
+                else:
+                    answer = await lane.client.post(url, cast_to=object, body=body, options=options)
+        except (TimeoutError, openai.APITimeoutError):
+            raise NoResponse(f"no answer within {timeout:g} s") from None
+        except openai.APIConnectionError as error:
+            raise ServerUnreachable(f"no connection ({error.__cause__ or error})") from None
+        except openai.APIStatusError as error:
+            refusal = RequestRejected.of(error)
+            raise (ServerUnreachable(str(refusal)) if refusal.status == 503 else refusal) from None
+        except (openai.APIError, ValueError) as error:
+            raise NoResponse(f"an answer that cannot be read ({error})") from None
+        finally:
+            lane.requests -= 1
+        return answer if isinstance(answer, dict) else {}
+
+    def _open_lane(self) -> _Lane:
+        return _Lane(open_client(self._base_url, self._key, max_retries=0, timeout=self._timeout))
+
+
+@cache
+def _spare_tls_context() -> ssl.SSLContext:
+    """For plain HTTP, where each client would otherwise read all certificates for itself, and use none."""
+    return ssl.create_default_context()
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

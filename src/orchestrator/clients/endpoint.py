@@ -1,0 +1,111 @@
+"""Sampling through a stock `openai` client, from a server that need not be ours."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import openai
+
+from ...core.errors import RunError
+from ...core.records import Completion, Message
+from .completions import NoRoom, RequestFailed, completion_request, read_completion
+from .connection import RequestRejected
+
+_TOO_LONG = re.compile(r"context.(length|size|window)|max_model_len|too long|maximum.* length", re.IGNORECASE)
+
+
+class Endpoint:
+    """One model at one address. Retries are the client's own; `timeout` bounds a request with all of them."""
+
+    def __init__(
+        self, client: openai.AsyncOpenAI, model: str, *, max_concurrent: int, timeout: float
+    ) -> None:
+        self._client = client
+        self._model = model
+        self._slots = asyncio.Semaphore(max_concurrent)
+        self._timeout = timeout
+        self._limit_field = "max_tokens"
+        self._takes_seed = True
+
+    async def complete(
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+    ) -> Completion:
+        body = completion_request(prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens)
+        return read_completion(await self._post("/completions", body))
+
+    async def chat(
+        self, messages: Sequence[Message], *, seed: int, temperature: float, max_tokens: int | None
+    ) -> Completion:
+        """A turn as text alone. Only standard fields are sent, since hosted APIs refuse any other."""
+        body: dict[str, Any] = {"messages": list(messages), "temperature": temperature}
+        if self._takes_seed:
+            body["seed"] = seed % 2**31
+        if max_tokens is not None:
+            body[self._limit_field] = max_tokens
+        try:
+            return _read_chat(await self._post("/chat/completions", body))
+        except _BadRequest as error:
+            if _TOO_LONG.search(str(error)):
+                raise NoRoom(str(error)) from None
+            if "max_tokens" in body and "max_completion_tokens" in str(error):
+                self._limit_field = "max_completion_tokens"
+            elif "seed" in body and "seed" in str(error):
+                self._takes_seed = False
+            else:
+                raise
+        return await self.chat(messages, seed=seed, temperature=temperature, max_tokens=max_tokens)
+
+    async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        try:
+            async with self._slots, asyncio.timeout(self._timeout):
+                answer = await self._client.post(path, cast_to=object, body={"model": self._model, **body})
+        except (TimeoutError, openai.APITimeoutError):
+            raise RequestFailed("The server did not answer in time.") from None
+        except openai.APIStatusError as error:
+            raise _status_error(error) from None
+        except (openai.APIError, ValueError) as error:
+            raise RequestFailed(f"No usable answer: {error.__cause__ or error}") from None
+        if not isinstance(answer, dict):
+            raise RequestFailed("The server's answer is not a JSON object.")
+        return answer
+
+
+async def served_model(client: openai.AsyncOpenAI, how_to_name: str) -> str:
+    """The one model that the server lists."""
+    try:
+        listing = await client.get("/models", cast_to=object)
+    except openai.APIStatusError as error:
+        raise RunError(f"{_status_error(error)} Name the model with {how_to_name}.") from None
+    except openai.APIError as error:
+        raise RunError(f"Cannot reach {client.base_url}: {error.__cause__ or error}") from None
+    entries = listing.get("data") if isinstance(listing, dict) else None
+    names = [str(entry.get("id")) for entry in entries or () if isinstance(entry, dict)]
+    if len(names) != 1:
+        shown = ", ".join(names[:8]) or "no model"
+        raise RunError(f"{client.base_url} lists {shown}. Choose one with {how_to_name}.")
+    return names[0]
+
+
+class _BadRequest(RequestFailed):
+    """The server finds fault with the request itself."""
+
+
+def _status_error(error: openai.APIStatusError) -> Exception:
+    refusal = RequestRejected.of(error)
+    if refusal.is_about_the_key:
+        return RunError(f"{error.request.url} refused the API key (HTTP {refusal.status}).")
+    if refusal.is_about_the_route:
+        return RunError(f"At {error.request.url.netloc.decode()}, {refusal}.")
+    return _BadRequest(f"{refusal}.") if refusal.status in (400, 413, 422) else RequestFailed(f"{refusal}.")
+
+
+def _read_chat(answer: dict[str, Any]) -> Completion:
+    try:
+        choice = answer["choices"][0]
+        text, reason = choice["message"].get("content") or "", choice.get("finish_reason")
+    except (LookupError, TypeError, AttributeError):
+        raise RequestFailed("The server's answer holds no message.") from None
+    if reason in ("abort", "error", "content_filter") or not isinstance(text, str):
+        raise RequestFailed(f"The server gave no usable text (finish_reason {reason!r}).")
+    return Completion((), (), text, "length" if reason == "length" else "stop")

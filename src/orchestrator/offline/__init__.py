@@ -1,1 +1,0 @@
-"""Batches from examples that already exist, for SFT and ILQL."""

@@ -1,0 +1,1 @@
+"""Playing one problem against a model, and scoring the result."""

@@ -1,0 +1,265 @@
+"""From requests to scored rollouts. Whatever goes wrong with one of them becomes its `error`."""
+
+import asyncio
+import copy
+import logging
+import math
+import random
+import reprlib
+import traceback
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from ...core.concurrency import call_user_code, gather_or_cancel
+from ...core.errors import RunError, UserError
+from ...core.records import Failure, FailureKind, Origin, Rollout, RolloutRequest, Score
+from ...core.seeds import derive_seed
+from ...core.text import printable
+from ...model.tokenizer import ChatTokenizer
+from ..clients.client import InferenceClient
+from ..clients.completions import Completer, NoRoom, RequestFailed
+from ..environments.base import Environment, Episode
+from ..environments.task import EnvironmentSet
+from ..rewards.functions import GraderError
+from .dialogue import Dialogue, Template, TokenDialogue, ToolSchemas
+
+logger = logging.getLogger(__name__)
+
+
+class NoReward(Exception):
+    """A verdict that is not a finite number."""
+
+
+@dataclass
+class _RolloutState:
+    """A rollout in the making."""
+
+    request: RolloutRequest
+    dialogue: Dialogue
+    episode: Episode
+    opening: int = 0
+    """How many messages came before the model's first turn."""
+    score: Score | None = None
+    failure: Failure | None = None
+
+
+class Sampler:
+    """Plays and scores episodes. `timeout` bounds each stretch of the environment's own code.
+
+    Waiting for the server does not count, since a queue is no fault and requests have their own deadline.
+    """
+
+    def __init__(
+        self, task: EnvironmentSet, open_dialogue: Callable[[RolloutRequest], Dialogue], timeout: float
+    ) -> None:
+        self._task = task
+        self._open_dialogue = open_dialogue
+        self._timeout = timeout
+        self._reported: set[tuple[FailureKind, type]] = set()
+
+    async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
+        """One rollout for each request, in order. The requests are all for the same problem."""
+        if not requests:
+            return []
+        environment = self._task.environment(requests[0].problem)
+        attempts = [
+            _RolloutState(request, self._open_dialogue(request), _episode(request)) for request in requests
+        ]
+        await gather_or_cancel(self._attempt(environment, attempt) for attempt in attempts)
+        finished = [attempt for attempt in attempts if attempt.failure is None]
+        if environment.scores_groups and finished:
+            await self._score_together(environment, finished)
+        return [_rollout(attempt, origin) for attempt in attempts]
+
+    async def _attempt(self, environment: Environment, attempt: _RolloutState) -> None:
+        player = self._task.player(attempt.request.problem)
+        async with self._guard([attempt], "environment_error") as clock:
+            await player.play_episode(attempt.episode, partial(self._take_turn, attempt, clock))
+        if attempt.failure is None and not environment.scores_groups:
+            async with self._guard([attempt], "reward_error"):
+                attempt.score = read_verdict(await call_user_code(environment.score, attempt.episode))
+
+    async def _take_turn(self, attempt: _RolloutState, clock: asyncio.Timeout, tools: ToolSchemas) -> bool:
+        episode = attempt.episode
+        if episode.turns == 0:
+            attempt.opening = len(episode.messages)
+        clock.reschedule(None)
+        try:
+            turn = await attempt.dialogue.reply(episode.messages, tools)
+        except NoRoom:
+            if episode.turns == 0:
+                raise
+            episode.truncated = True
+            return False
+        finally:
+            clock.reschedule(asyncio.get_running_loop().time() + self._timeout)
+        episode.messages.append({"role": "assistant", "content": turn.text})
+        episode.completion, episode.completion_ids = turn.text, turn.token_ids
+        episode.truncated = turn.finish_reason == "length"
+        episode.turns += 1
+        return True
+
+    async def _score_together(self, environment: Environment, attempts: Sequence[_RolloutState]) -> None:
+        async with self._guard(attempts, "reward_error"):
+            episodes = [attempt.episode for attempt in attempts]
+            verdicts = list(await call_user_code(environment.score_group, episodes))
+            if len(verdicts) != len(attempts):
+                raise NoReward(f"score_group returned {len(verdicts)} rewards for {len(attempts)} episodes.")
+            for attempt, verdict in zip(attempts, verdicts, strict=True):
+                async with self._guard([attempt], "reward_error"):
+                    attempt.score = read_verdict(verdict)
+
+    @asynccontextmanager
+    async def _guard(
+        self, attempts: Sequence[_RolloutState], kind: FailureKind
+    ) -> AsyncIterator[asyncio.Timeout]:
+        """Run a block against the clock. If it fails, so do `attempts`."""
+        clock = asyncio.timeout(self._timeout)
+        try:
+            async with clock:
+                yield clock
+        except RunError:
+            raise
+        except Exception as error:
+            if clock.expired():
+                who = "Scoring" if kind == "reward_error" else "The environment"
+                failure = Failure("timeout", f"{who} took more than {self._timeout:g} s.")
+            else:
+                failure = _failure(error, kind)
+            self._report(failure, error, attempts[0].request.problem.id)
+            for attempt in attempts:
+                attempt.score, attempt.failure = None, failure
+
+    def _report(self, failure: Failure, error: Exception, problem_id: str) -> None:
+        if (failure.kind, type(error)) in self._reported:
+            return
+        self._reported.add((failure.kind, type(error)))
+        text = (
+            f"A rollout of problem {problem_id} has no reward. More of this kind are only counted.\n"
+            f"{failure.kind}: {failure.message}"
+        )
+        if not isinstance(error, _EXPLAINED):
+            text += "\n" + "".join(traceback.format_exception(error)).rstrip()
+        logger.warning("%s", printable(text))
+
+
+class RolloutSampler(Sampler):
+    """Samples with token ids in and out, so that its rollouts can be trained."""
+
+    def __init__(
+        self,
+        task: EnvironmentSet,
+        completer: Completer,
+        tokenizer: ChatTokenizer,
+        *,
+        seq_len: int,
+        timeout: float,
+    ) -> None:
+        template = Template(tokenizer)
+        super().__init__(task, lambda request: TokenDialogue(request, completer, template, seq_len), timeout)
+
+
+_EXPLAINED = (NoRoom, RequestFailed, NoReward, GraderError, UserError, TimeoutError)
+"""Errors whose message says it all."""
+
+
+def _failure(error: Exception, kind: FailureKind) -> Failure:
+    if isinstance(error, NoRoom):
+        kind = "prompt_too_long"
+    elif isinstance(error, RequestFailed):
+        kind = "request_failed"
+    elif isinstance(error, TimeoutError):
+        kind = "timeout"
+    named = f"{type(error).__name__}: {error}"
+    message = str(error) if isinstance(error, _EXPLAINED) and str(error) else named
+    return Failure(kind, message[:2000].encode(errors="backslashreplace").decode())
+
+
+def _episode(request: RolloutRequest) -> Episode:
+    # A copy, so that an environment that writes into `info` cannot reach other rollouts.
+    return Episode(copy.deepcopy(request.problem), rng=random.Random(derive_seed(request.seed, "episode")))
+
+
+def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
+    problem, episode, score = attempt.request.problem, attempt.episode, attempt.score
+    cut_short = attempt.failure is not None and (
+        episode.turns == 0 or attempt.failure.kind == "request_failed"
+    )
+    return Rollout(
+        problem_id=problem.id,
+        prompt=problem.prompt,
+        completion=_transcript(attempt),
+        traces=attempt.dialogue.traces,
+        temperature=attempt.request.temperature,
+        finish_reason="error" if cut_short else "length" if episode.truncated else "stop",
+        origin=origin,
+        reward=None if score is None else score.reward,
+        error=attempt.failure,
+        scores={} if score is None else score.parts,
+        environment=problem.environment,
+    )
+
+
+def _transcript(attempt: _RolloutState) -> str:
+    """The model's first turn, and each later message on a line that names its role."""
+    messages = attempt.episode.messages[attempt.opening :]
+    if attempt.episode.turns == 0 or len(messages) < 2:
+        return attempt.episode.completion
+    later = (f"[{message.get('role')}] {message.get('content') or ''}" for message in messages[1:])
+    return "\n".join([str(messages[0].get("content") or ""), *later])
+
+
+class RoutedSampler(RolloutSampler):
+    """Sends all turns of a group to one server, which then computes their shared prompt once."""
+
+    def __init__(
+        self,
+        task: EnvironmentSet,
+        client: InferenceClient,
+        tokenizer: ChatTokenizer,
+        *,
+        seq_len: int,
+        timeout: float,
+    ) -> None:
+        super().__init__(task, client, tokenizer, seq_len=seq_len, timeout=timeout)
+        self._client = client
+
+    async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
+        with self._client.one_server():
+            return await super().sample_group(requests, origin)
+
+
+def read_verdict(verdict: object) -> Score:
+    if isinstance(verdict, Exception):
+        raise verdict
+    if isinstance(verdict, Score):
+        return Score(_number(verdict.reward, "The reward"), _logged(verdict.parts))
+    if not isinstance(verdict, Mapping) or not verdict:
+        return Score(_number(verdict, "The reward"))
+    if "reward" in verdict:
+        parts = {name: value for name, value in verdict.items() if name != "reward"}
+        return Score(_number(verdict["reward"], "The reward"), _logged(parts))
+    parts = {str(name): _number(value, f"The score {name!r}") for name, value in verdict.items()}
+    return Score(_number(sum(parts.values()), "The sum of the scores"), parts)
+
+
+def _logged(parts: Mapping[str, object]) -> dict[str, float]:
+    """Parts that are only logged may be missing from a rollout without costing it its reward."""
+    numbers = {str(name): _as_float(value) for name, value in parts.items()}
+    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+
+
+def _number(value: object, what: str) -> float:
+    number = _as_float(value)
+    if not math.isfinite(number):
+        raise NoReward(f"{what} is {reprlib.repr(value)}, not a finite number.")
+    return number
+
+
+def _as_float(value: object) -> float:
+    try:
+        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else math.nan
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return math.nan

@@ -1,1 +1,0 @@
-"""Talking to one inference server: ours, vLLM or SGLang."""

@@ -1,1 +1,0 @@
-"""The model, as the trainer and the server both use it."""

@@ -1,1 +1,0 @@
-"""One module for each subcommand of `rl`. None imports anything heavy until it runs."""

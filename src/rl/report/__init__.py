@@ -1,1 +1,0 @@
-"""Reading what runs wrote, comparing them, and the page that `rl report` makes of it."""

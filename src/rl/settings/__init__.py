@@ -1,1 +1,0 @@
-"""From files, variables and flags to one validated config."""

@@ -1,1 +1,0 @@
-"""The records and small protocols that every other package shares. No torch."""

@@ -1,0 +1,1 @@
+"""One run, put together from the layers below."""

@@ -1,0 +1,256 @@
+"""Builds a run's parts, hands each its collaborators, and restores them. Only `.scratch/` is written."""
+
+import logging
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from ..buffers.base import Buffer
+from ..buffers.factory import build_buffer
+from ..core.errors import RunError, UserError
+from ..core.records import Origin
+from ..core.stateful import Stateful
+from ..model.devices import pick_device
+from ..model.source import ModelSource
+from ..model.tokenizer import ChatTokenizer, load_tokenizer
+from ..orchestrator.batches.batch import BatchSource
+from ..orchestrator.batches.offline import OfflineSource
+from ..orchestrator.batches.queue import BatchQueue
+from ..orchestrator.batches.stream import BatchStream
+from ..orchestrator.callbacks import Callbacks, RunControl
+from ..orchestrator.checkpoint.manager import CheckpointManager
+from ..orchestrator.clients.check import PROMPT, ServerCheck
+from ..orchestrator.clients.client import InferenceClient, ServerInfo
+from ..orchestrator.environments.task import Task, load_task
+from ..orchestrator.evaluation import Evaluator
+from ..orchestrator.learner import Learner
+from ..orchestrator.loop import Grace, Orchestrator
+from ..orchestrator.progress import Progress
+from ..orchestrator.rollouts.sampler import RolloutSampler, RoutedSampler
+from ..orchestrator.saver import Saver
+from ..trainer.trainer import Trainer
+from .checks import check_server_kinds
+from .cores import Threads
+from .display import Display
+from .folder import RunFolder
+from .lineage import write_model_card
+from .ranks import Ranks
+from .resume.plan import LaunchPlan
+from .resume.record import PART, LaunchPart, LaunchRecord
+from .serving import Serving
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Servers:
+    client: InferenceClient
+    sampler: RolloutSampler
+    inexact_reason: str | None
+
+
+@dataclass(frozen=True)
+class Builder:
+    plan: LaunchPlan
+    folder: RunFolder
+    source: ModelSource
+    threads: Threads
+    serving: Serving | None
+    ranks: Ranks
+    display: Display
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    async def build(self, record: LaunchRecord) -> Orchestrator:
+        config, settings = self.plan.config, self.plan.config.orchestrator
+        callbacks = Callbacks(settings.callbacks)
+        task, tokenizer = self._task(), load_tokenizer(self.source.path)
+        origin = Origin(record.run_id, tokenizer.fingerprint)
+        # Before the model loads, so that a mistake in the data shows at once.
+        data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)
+        if self._takes_turns:
+            # Each would load on all the cores, and their threads would spin on each other's.
+            sampling, trainer = await self._sampling(task, tokenizer), self._trainer()
+        else:
+            trainer, sampling = self._trainer(), await self._sampling(task, tokenizer)
+        evaluator = self._evaluator(task, sampling)
+        source, source_parts = self._batch_source(data, sampling)
+        progress = Progress()
+        launch = LaunchPart(config, record, progress)
+        own_parts: dict[str, Stateful] = {
+            "progress": progress,
+            "callbacks": callbacks,
+            "log": self.folder.log,
+        }
+        parts = {**trainer.parts(), **source_parts, **own_parts, PART: launch}
+        manager = CheckpointManager(self.folder.store, parts, self.plan.ckpt)
+        self.cleanup.callback(manager.close)
+        self._restore(manager, source, progress)
+        self._introduce(data.describe(), self._inexact_reason(trainer, sampling))
+        learner = await self._learner(trainer, sampling, tokenizer, progress.step)
+        control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
+        return Orchestrator(
+            max_steps=config.max_steps,
+            # A stream runs ahead by itself, and makes each batch as its step begins.
+            async_level=0 if config.is_streaming else config.batches_ahead,
+            eval_interval=settings.eval.interval if settings.eval else None,
+            is_repeatable=lambda: self._inexact_reason(trainer, sampling) is None,
+            origin=origin,
+            progress=progress,
+            source=source,
+            learner=learner,
+            evaluator=evaluator,
+            callbacks=callbacks,
+            control=control,
+            saver=Saver(manager, config.ckpt, control),
+            grace=Grace(self.plan.ckpt.grace, on_expiry=learner.cancel_step),
+            log=self.folder.log,
+            save_model=lambda: learner.save_model(
+                self.folder.model, partial(write_model_card, stages=launch.lineage())
+            ),
+        )
+
+    def _task(self) -> Task:
+        settings = self.plan.config.orchestrator
+        self.display.show_activity("Loading the problems")
+        task = load_task(settings.environment, holdout=settings.eval.holdout if settings.eval else None)
+        self.cleanup.callback(task.close)
+        return task
+
+    def _trainer(self) -> Trainer:
+        self.display.show_activity("Loading the model")
+        torch.set_num_threads(self.threads.trainer)
+        return self.ranks.trainer(self.plan.config, self.source, self.threads.trainer, self.folder.scratch)
+
+    async def _sampling(self, task: Task, tokenizer: ChatTokenizer) -> _Servers | None:
+        if self.serving is None:
+            return None
+        client = self.serving.client()
+        self.cleanup.push_async_callback(client.close)
+        self.display.show_activity("Waiting for the server")
+        served = await self.serving.connect(client)
+        check_server_kinds(self.plan.config, [replica.card.kind for replica in client.replicas])
+        timeout = self.plan.config.orchestrator.environment_timeout
+        sampler = RoutedSampler(task, client, tokenizer, seq_len=self._seq_len(served), timeout=timeout)
+        return _Servers(client, sampler, served.inexact_reason)
+
+    def _evaluator(self, task: Task, sampling: _Servers | None) -> Evaluator | None:
+        settings = self.plan.config.orchestrator
+        if settings.eval is None or sampling is None:
+            return None
+        seed, max_tokens = self.plan.config.seed, settings.sampling.max_tokens
+        return Evaluator(settings.eval, task, sampling.sampler, seed=seed, max_tokens=max_tokens)
+
+    async def _learner(
+        self, trainer: Trainer, sampling: _Servers | None, tokenizer: ChatTokenizer, step: int
+    ) -> Learner:
+        client, timeout = sampling.client if sampling else None, self.plan.config.orchestrator.step_timeout
+        learner = Learner(
+            trainer,
+            client,
+            self.folder.scratch,
+            threads=self.threads.trainer,
+            timeout=timeout,
+            takes_turns=self._takes_turns,
+        )
+        self.cleanup.callback(learner.close)
+        if client is not None:
+            await learner.publish(step)
+            await self._check_servers(client, learner, tokenizer)
+        return learner
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether the trainer and the server use the same cores and memory, one after the other."""
+        config = self.plan.config
+        is_embedded = bool(self.serving and self.serving.processes) and config.inference.engine == "embedded"
+        overlaps = config.is_streaming or config.batches_ahead > 0
+        return is_embedded and not overlaps and pick_device(config.trainer.device).type == "cpu"
+
+    def _buffer(self, task: Task, origin: Origin) -> Buffer:
+        config = self.plan.config
+        # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
+        owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
+        return build_buffer(config.orchestrator.buffer, task.train, seed=config.seed, origin=owner)
+
+    async def _offline(self, task: Task, tokenizer: ChatTokenizer) -> OfflineSource:
+        config = self.plan.config
+        source = OfflineSource(config.orchestrator, uses_rewards=config.algorithm == "ilql", seed=config.seed)
+        if self.plan.resume is None or self.plan.ckpt.skip_buffer:
+            await source.fill(task, tokenizer)
+        return source
+
+    def _batch_source(
+        self, data: Buffer | OfflineSource, sampling: _Servers | None
+    ) -> tuple[BatchSource, dict[str, Stateful]]:
+        if isinstance(data, OfflineSource):
+            return data, data.parts()
+        assert sampling is not None
+        config = self.plan.config
+        kind = partial(BatchStream, last_step=config.max_steps) if config.is_streaming else BatchQueue
+        queue = kind(
+            config.orchestrator,
+            data,
+            sampling.sampler,
+            seed=config.seed,
+            async_level=config.async_level,
+            algorithm=config.algorithm,
+        )
+        if isinstance(queue, BatchStream):
+            self.cleanup.push_async_callback(queue.close)
+        return queue, {"buffer": data, "queue": queue}
+
+    async def _check_servers(
+        self, client: InferenceClient, learner: Learner, tokenizer: ChatTokenizer
+    ) -> None:
+        settings = self.plan.config.orchestrator
+        try:
+            await client.confirm_weights()
+        except RunError as error:
+            raise (UserError(str(error)) if settings.client.base_url else error) from None
+        temperature, max_gap = settings.sampling.temperature, settings.client.max_logprob_gap
+        check = ServerCheck(client.replicas, tokenizer.encode(PROMPT), temperature, learner.rescore, max_gap)
+        await check.run()
+        learner.after_publishing = check.after_update
+
+    def _seq_len(self, served: ServerInfo) -> int:
+        seq_len = self.plan.config.orchestrator.seq_len
+        if served.max_model_len is None or seq_len <= served.max_model_len:
+            return seq_len
+        logger.warning(
+            "seq_len is %d, but the server takes %d tokens, so that is the limit.",
+            seq_len,
+            served.max_model_len,
+        )
+        return served.max_model_len
+
+    def _restore(self, manager: CheckpointManager, source: BatchSource, progress: Progress) -> None:
+        if self.plan.resume is None:
+            return
+        ckpt = self.plan.ckpt
+        data = source.parts() if isinstance(source, OfflineSource) else ["buffer"]
+        skips = {**dict.fromkeys(data, ckpt.skip_buffer), "optimizer": ckpt.skip_optimizer}
+        manager.load(self.plan.resume.checkpoint, skip=[name for name, skipped in skips.items() if skipped])
+        if ckpt.skip_optimizer:
+            logger.warning("Starting a new optimizer.")
+        if ckpt.skip_buffer and isinstance(source, BatchQueue):
+            unsettled = source.draws - progress.groups_settled
+            source.clear()
+            progress.drop(unsettled, "skip_buffer")
+            logger.warning(
+                "Starting a new buffer, and dropping %d groups that were queued or held.", unsettled
+            )
+
+    def _inexact_reason(self, trainer: Trainer, sampling: _Servers | None) -> str | None:
+        if self.plan.config.is_streaming:
+            return "streaming batches take whichever groups finish first"
+        return (sampling.inexact_reason if sampling else None) or trainer.inexact_reason
+
+    def _introduce(self, data: str, inexact_reason: str | None) -> None:
+        config = self.plan.config
+        logger.info("Training %s to step %d, in %s.", config.model.name, config.max_steps, config.output_dir)
+        logger.info("%s", data)
+        if inexact_reason:
+            logger.warning("A resume will lose no draw, but will not be bit for bit: %s.", inexact_reason)

@@ -1,0 +1,119 @@
+"""What a run's algorithm needs from its config, and the keys that it would ignore."""
+
+import importlib.util
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..core.config import flag_name
+from ..core.errors import UserError
+from .config import LogConfig, RunConfig
+from .dump import saved_table, to_toml
+from .ranks import check_workers
+from .resume.changes import refuse_what_cannot_work
+from .resume.plan import LaunchPlan
+from .serving import check_serving
+
+_SAMPLING_KEYS = (
+    "orchestrator.rollouts_per_example",
+    "orchestrator.schedule",
+    "orchestrator.advantage_type",
+    "orchestrator.mask_truncated_completions",
+    "orchestrator.max_failure_rate",
+    "orchestrator.sampling.temperature",
+    "orchestrator.buffer",
+)
+_SERVER_KEYS = ("orchestrator.sampling.max_tokens", "orchestrator.client", "inference")
+
+
+def check_plan(plan: LaunchPlan) -> None:
+    """What can be refused without loading anything."""
+    to_toml(saved_table(plan.config))
+    if plan.resume:
+        refuse_what_cannot_work(plan, plan.resume)
+    check_algorithm(plan.config)
+    check_serving(plan.config)
+    check_workers(plan.config)
+    check_trackers(plan.config.log)
+    if plan.config.trainer.lora and importlib.util.find_spec("peft") is None:
+        from ..model.adapters import require_peft
+
+        require_peft()
+
+
+def check_algorithm(config: RunConfig) -> None:
+    """A key at its default passes, because a saved config spells every default out."""
+    for key, reason in _ignored_keys(config):
+        if changed := _first_changed(config, key):
+            flag = flag_name(tuple(changed.split(".")))
+            raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
+    offline = config.orchestrator.offline
+    if config.algorithm == "ilql" and offline is None:
+        raise UserError(
+            "--algorithm ilql learns from scored samples. Give --orchestrator.offline.data: a run's folder, "
+            "or a table with prompt, completion and reward columns."
+        )
+    if offline and Path(offline.data).expanduser().resolve().is_relative_to(config.output_dir.resolve()):
+        raise UserError(
+            f"{offline.data} lies in this run's own folder, whose files it would replace. "
+            "Give another --output-dir."
+        )
+    if config.inference.ilql_beta is not None:
+        raise UserError(
+            "inference.ilql_beta is for rl serve and rl eval. A run sets it with --trainer.ilql.beta."
+        )
+
+
+def check_server_kinds(config: RunConfig, kinds: Iterable[str]) -> None:
+    if config.algorithm == "ilql" and (other := next((kind for kind in kinds if kind != "rl"), None)):
+        raise UserError(
+            f"{other} cannot decode with ILQL's heads, so it would evaluate plain imitation. "
+            "Use the embedded server or `rl serve`, or pass --no-eval."
+        )
+
+
+def _ignored_keys(config: RunConfig) -> Iterator[tuple[str, str]]:
+    algorithm, settings = config.algorithm, config.orchestrator
+    for owner in ("ppo", "ilql"):
+        if algorithm != owner:
+            yield f"trainer.{owner}", f"it is for --algorithm {owner}"
+    if not config.is_offline:
+        yield "orchestrator.offline", "it is for --algorithm sft or ilql"
+    if algorithm == "rloo" and settings.advantage_type != "rloo":
+        yield "orchestrator.advantage_type", "its baseline is the mean of the other rollouts"
+    if algorithm == "ppo":
+        yield "orchestrator.advantage_type", "its baseline is the value head"
+        for name in ("type", *type(config.trainer.loss).model_fields):
+            if name != "entropy_coef":
+                yield f"trainer.loss.{name}", "its clip and its KL penalty are set in [trainer.ppo]"
+    if config.is_offline:
+        yield "trainer.loss", "it has a loss of its own"
+        if config.async_level:
+            yield "async_level", "it samples no rollouts"
+        yield from ((key, "it samples no rollouts") for key in _SAMPLING_KEYS)
+        if settings.eval is None:
+            yield from ((key, "it samples only to evaluate, and there is no [eval]") for key in _SERVER_KEYS)
+        if len({environment.weight for environment in settings.environments}) > 1:
+            yield "orchestrator.environment", "an epoch has each example once, whatever the weights"
+
+
+def _first_changed(config: RunConfig, key: str) -> str | None:
+    """The first key, at or under `key`, that is not at its default."""
+    value: Any = config
+    default: Any = RunConfig(model=config.model)
+    for name in key.split("."):
+        value, default = getattr(value, name), getattr(default, name, None)
+    if value == default:
+        return None
+    if isinstance(value, BaseModel) and isinstance(default, BaseModel):
+        names = sorted((name for name, _ in value), key=lambda name: name != "type")
+        return next(filter(None, (_first_changed(config, f"{key}.{name}") for name in names)), key)
+    return key
+
+
+def check_trackers(config: LogConfig) -> None:
+    for name in config.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise UserError(f"--log.{name} needs an extra: pip install 'rl-orchestrator[{name}]'")

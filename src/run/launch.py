@@ -1,0 +1,83 @@
+"""One launch of a run, from its plan to its exit status. Nothing heavy loads until it must."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from ..core.memory import collector_paused, tune_memory
+from .checks import check_plan
+from .cores import share_cores
+from .display import Display, WatchRun
+from .folder import RunFolder
+from .ranks import Ranks
+from .resume.inputs import Inputs
+from .resume.plan import LaunchPlan, starting_model
+from .serving import start_serving
+from .signals import StopSignals
+
+logger = logging.getLogger(__name__)
+
+
+def launch(
+    find_folder: Callable[[], Path], make_plan: Callable[[], LaunchPlan], display: Display, watch: WatchRun
+) -> int:
+    """The settings come as functions: a mistake in them must reach torchrun's other ranks too."""
+    tune_memory()
+    with (
+        StopSignals() as signals,
+        Ranks() as ranks,
+        RunFolder(find_folder()) as folder,
+        ExitStack() as cleanup,
+    ):
+        # Before looking for a checkpoint, which another writer could add or prune.
+        if folder.store.folder.exists():
+            folder.lock()
+        plan = make_plan()
+        display.show_run(plan.config.log.level)
+        if _is_finished(plan, folder):
+            ranks.status = 0
+            return 0
+        check_plan(plan)
+        folder.lock()
+        inputs = Inputs(folder)
+        plan = replace(
+            plan, config=inputs.secure(plan.config, resuming=bool(plan.resume and plan.resume.is_own))
+        )
+        source = starting_model(plan, folder.scratch)
+        threads = share_cores(plan.config)
+        ranks.start(plan.config.trainer.workers)
+        serving = None
+        if plan.config.needs_server:
+            serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
+            signals.before_quitting = serving.stop
+
+        # Only now, so that the server's imports and ours run side by side.
+        with collector_paused():
+            from .build import Builder
+            from .session import Session
+
+        builder = Builder(plan, folder, source, threads, serving, ranks, display)
+        ranks.status = Session(builder, inputs, signals, watch).run()
+    return ranks.status
+
+
+def _is_finished(plan: LaunchPlan, folder: RunFolder) -> bool:
+    resume = plan.resume
+    if resume is None or resume.checkpoint.step < plan.config.max_steps:
+        return False
+    step = resume.checkpoint.step
+    # A run that was stopped in its last step has still to write its model.
+    if (
+        step == plan.config.max_steps
+        and resume.is_own
+        and folder.store.steps()[-1] == step
+        and not folder.model.exists()
+    ):
+        return False
+    logger.warning(
+        "This run is already finished: %s is at step %d of %d. To train on, raise --max-steps.",
+        *(resume.checkpoint.path, step, plan.config.max_steps),
+    )
+    return True

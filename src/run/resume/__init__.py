@@ -1,0 +1,1 @@
+"""What a launch continues from, and what has changed since."""

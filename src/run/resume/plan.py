@@ -1,0 +1,80 @@
+"""What a launch is to do: its config, and the checkpoint that it continues from, if any."""
+
+import logging
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...core.config import ModelConfig
+from ...core.errors import UserError
+from ...model.source import ModelSource, resolve_model
+from ...orchestrator.checkpoint.config import CheckpointConfig
+from ...orchestrator.checkpoint.store import Checkpoint
+from ..config import RunConfig
+from .record import LaunchRecord
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Checkpoint
+    is_own: bool
+    """Whether the checkpoint is one of this run folder's."""
+    saved_config: RunConfig
+
+    @cached_property
+    def record(self) -> LaunchRecord:
+        return LaunchRecord.of(self.checkpoint)
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    config: RunConfig
+    resume: Resume | None
+    sets_from_scratch: bool = False
+    """Whether a flag or a variable sets `buffer.from_scratch`, which a resume ignores."""
+
+    @property
+    def ckpt(self) -> CheckpointConfig:
+        """Also for a run without `--ckpt`, which still saves when it is stopped."""
+        return self.config.ckpt or CheckpointConfig()
+
+
+def starting_model(plan: LaunchPlan, scratch: Path) -> ModelSource:
+    wanted, resume = plan.config.model, plan.resume
+    if resume is None:
+        return resolve_model(wanted)
+    pin, saved = resume.record.model_pin, resume.saved_config.model
+    try:
+        # A branch on the hub may have moved on.
+        is_on_hub = wanted == saved and not pin.startswith("sha256:")
+        source = resolve_model(ModelConfig(name=wanted.name, revision=pin) if is_on_hub else wanted)
+        if source.pin == pin:
+            return source
+        problem = f"{wanted.name} does not hold the weights that this run started from ({saved.name}, {pin})."
+    except UserError as error:
+        problem = str(error)
+    if wanted != saved:
+        raise UserError(f"{problem} A resume cannot change the model; start a new run for that.")
+    trainer = plan.config.trainer
+    if trainer.lora or trainer.kl_coef(plan.config.algorithm):
+        needs = f"{'LoRA' if trainer.lora else 'The KL penalty'} needs the starting model"
+        raise UserError(f"{problem} {needs}: put it back, or name its new place.")
+    logger.warning("%s This run can do without it, and goes on from the checkpoint alone.", problem)
+    return ModelSource(wanted.name, _borrow(resume, scratch / "start"), pin)
+
+
+def _borrow(resume: Resume, folder: Path) -> Path:
+    """The checkpoint's model, where retention cannot take it from a server that restarts."""
+
+    def link_or_copy(source: str, target: str) -> None:
+        with suppress(OSError):
+            return os.link(source, target)
+        shutil.copyfile(source, target)
+
+    shutil.copytree(resume.checkpoint.path / "model", folder, copy_function=link_or_copy)
+    return folder.resolve()

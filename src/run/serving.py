@@ -1,0 +1,113 @@
+"""The servers that a run samples from: starting its own, and connecting to them or to the user's."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..core.errors import RunError, UserError
+from ..model.source import ModelSource
+from ..orchestrator.clients.config import ClientConfig
+from ..server.process import ServerProcess, embedded_program
+from ..server.vllm import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
+from .config import RunConfig
+
+if TYPE_CHECKING:
+    from ..orchestrator.clients.client import InferenceClient, ServerInfo
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Serving:
+    config: ClientConfig
+    source: ModelSource
+    processes: tuple[ServerProcess, ...]
+
+    def client(self) -> "InferenceClient":
+        from ..orchestrator.clients.client import InferenceClient
+        from ..orchestrator.clients.discovery import Address
+
+        addresses = [Address(each.base_url, each.token, each.death_notice) for each in self.processes]
+        addresses += [Address(url, self.config.read_key()) for url in self.config.base_urls]
+        return InferenceClient(self.config, addresses, model=self.source.name)
+
+    async def connect(self, client: "InferenceClient") -> "ServerInfo":
+        if self.config.base_urls:
+            logger.info("Waiting for %s.", ", ".join(self.config.base_urls))
+        try:
+            served = await client.connect()
+        except RunError:
+            if refusal := next((each.refusal for each in self.processes if each.refusal), None):
+                raise UserError(refusal) from None
+            raise
+        for replica in client.replicas:
+            if replica.card.model != self.source.name:
+                logger.info(
+                    "The server at %s calls its model %s. It gets the weights of %s, and keeps its own "
+                    "config and end tokens.",
+                    *(replica.address.base_url, replica.card.model, self.source.name),
+                )
+        return served
+
+    def stop(self) -> None:
+        """A server that the user started is left alone."""
+        for process in self.processes:
+            process.stop()
+
+
+def check_serving(config: RunConfig) -> None:
+    client, inference = config.orchestrator.client, config.inference
+    if client.base_url:
+        client.read_key()
+    elif client.server_type != "auto":
+        raise UserError("--orchestrator.client.server-type describes base_url, which is not set.")
+    elif inference.engine == "vllm":
+        device = config.trainer.device
+        if device != "cpu" and (index := int(device.partition(":")[2] or 0)) in inference.gpus:
+            raise UserError(
+                f"The trainer uses GPU {index}, and vLLM would fill its memory. "
+                "Change --inference.gpus or --trainer.device."
+            )
+        visible_gpus(inference.gpus)
+        find_vllm()
+
+
+@contextmanager
+def start_serving(
+    config: RunConfig, source: ModelSource, threads: int | None, *, trains: bool = True
+) -> Iterator[Serving]:
+    client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
+    # Half the client's patience, so that a restart comes before requests give up.
+    patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
+    if client.base_url:
+        programs = []
+    elif inference.engine == "vllm":
+        if trains and config.trainer.lora is None:
+            refuse_stale_output_layer(source, inference)
+        # It would reserve memory for the model's whole context, and it is silent for minutes as it starts.
+        length = inference.max_model_len or _longest_sequence(config, source)
+        inference = inference.model_copy(update={"max_model_len": length})
+        programs, patience = vllm_programs(source, inference, _adapters(config)), client.connect_timeout
+        logger.info("Starting vLLM, which may take minutes.")
+    else:
+        programs = [embedded_program(source, inference)]
+    with ExitStack() as cleanup:
+        processes = []
+        for program in programs:
+            processes.append(ServerProcess(program, client.max_restarts, patience))
+            cleanup.callback(processes[-1].stop)
+        yield Serving(client, source, tuple(processes))
+
+
+def _longest_sequence(config: RunConfig, source: ModelSource) -> int:
+    from ..model.tokenizer import load_tokenizer
+
+    seq_len = config.orchestrator.seq_len
+    return min(seq_len, load_tokenizer(source.path).context_length or seq_len)
+
+
+def _adapters(config: RunConfig) -> Adapters | None:
+    lora = config.trainer.lora
+    return Adapters(lora.rank, config.async_level + 3 if config.is_streaming else 1) if lora else None

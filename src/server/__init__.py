@@ -1,0 +1,1 @@
+"""The embedded OpenAI-compatible server, and starting it or vLLM."""

@@ -1,0 +1,196 @@
+"""The HTTP routes, and running them on a socket."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from ..core.errors import UserError
+from ..model.source import ModelSource
+from .config import InferenceConfig
+from .engine.engine import Engine, Job
+from .engine.generation import OutputChunk, SequenceRequest
+from .errors import ApiError
+from .requests import ChatRequest, CompletionRequest, SamplingRequest, WeightUpdate
+from .responses import Json, Reply
+
+
+def create_app(source: ModelSource, config: InferenceConfig, *, token: str | None) -> FastAPI:
+    """Load the model, and return the app that serves it. Weight updates must present `token`."""
+    engine = Engine(source.path, config)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            engine.close()
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.engine = engine
+    routes = _Routes(engine, source.name, token)
+    app.add_route("/health", routes.health, methods=["GET"])
+    app.add_route("/v1/models", routes.models, methods=["GET"])
+    app.add_route("/v1/completions", routes.completions, methods=["POST"])
+    app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
+    app.add_route("/update_weights", routes.update_weights, methods=["POST"])
+    app.add_route("/sleep", routes.sleep, methods=["POST"])
+    for kind in (ApiError, UserError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
+def serve(app: ASGIApp, sock: socket.socket, *, handle_signals: bool) -> None:
+    """Serve on a bound socket until a signal arrives or, without `handle_signals`, the process ends."""
+    HttpServer(app, handle_signals=handle_signals).serve_on(sock)
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, *, handle_signals: bool) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                ws="none",
+                # Longer than clients keep a connection, so none is closed just as it is reused.
+                timeout_keep_alive=3600,
+                timeout_graceful_shutdown=2,
+            )
+        )
+        self._handle_signals = handle_signals
+
+    def serve_on(self, sock: socket.socket) -> None:
+        # Connections inherit this. Without it, a reply's body waits 40 ms behind its headers.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.run([sock])
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        with super().capture_signals() if self._handle_signals else contextlib.nullcontext():
+            yield
+
+
+class _Routes:
+    def __init__(self, engine: Engine, name: str, token: str | None) -> None:
+        self._engine, self._name, self._token = engine, name, token
+        self._created = int(time.time())
+
+    async def health(self, _: Request) -> Response:
+        engine = self._engine
+        if engine.failure is not None:
+            return JSONResponse(engine.failure.body(), 503)
+        state = {"weight_version": engine.weight_version, "deterministic": engine.model.deterministic}
+        return JSONResponse({"status": "ok", **state})
+
+    async def models(self, _: Request) -> Response:
+        card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "rl"}
+        limit = self._engine.model.max_model_len
+        return JSONResponse({"object": "list", "data": [{**card, "max_model_len": limit}]})
+
+    async def completions(self, request: Request) -> Response:
+        return await self._complete(request, CompletionRequest.parse(await request.body()))
+
+    async def chat(self, request: Request) -> Response:
+        return await self._complete(request, ChatRequest.parse(await request.body()))
+
+    async def update_weights(self, request: Request) -> Response:
+        self._authorize(request)
+        update = WeightUpdate.parse(await request.body())
+        await asyncio.wrap_future(self._engine.update_weights(Path(update.path), update.version))
+        return JSONResponse({"status": "ok", "weight_version": update.version})
+
+    async def sleep(self, request: Request) -> Response:
+        self._authorize(request)
+        await asyncio.wrap_future(self._engine.sleep())
+        return JSONResponse({"status": "ok"})
+
+    def _authorize(self, request: Request) -> None:
+        if not self._token:
+            raise ApiError(
+                401, "This server takes no weight updates: it was started without RL_SERVER_TOKEN."
+            )
+        offered = request.headers.get("authorization", "").encode("latin-1")
+        if not secrets.compare_digest(offered, f"Bearer {self._token}".encode()):
+            raise ApiError(401, "This route needs the server's token.", code="invalid_api_key")
+
+    async def _complete(self, request: Request, body: SamplingRequest) -> Response:
+        if body.model not in (None, self._name):
+            message = f"This server holds {self._name}, not {body.model}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        orders = body.orders(self._engine.tokenizer, self._engine.model)
+        reply = Reply(body, orders, self._name, self._engine.tokenizer)
+        chunks = self._sample(request, body, orders)
+        if not body.stream:
+            return JSONResponse(reply.whole([chunk async for chunk in chunks]))
+        first = await anext(chunks)  # Until now, a refusal can still have its own status.
+        events = _events(reply, first, chunks, body.stream_options.include_usage)
+        return StreamingResponse(events, media_type="text/event-stream")
+
+    async def _sample(
+        self, request: Request, body: SamplingRequest, orders: Sequence[SequenceRequest]
+    ) -> AsyncIterator[OutputChunk]:
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[OutputChunk | ApiError] = asyncio.Queue()
+
+        def deliver(item: OutputChunk | ApiError) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(inbox.put_nowait, item)
+
+        async def cancel_on_disconnect() -> None:
+            if (await request.receive())["type"] == "http.disconnect":
+                job.fail(ApiError(499, "The client went away."))
+
+        job = Job(orders, deliver, body.stream, body.weight_version)
+        watcher = asyncio.create_task(cancel_on_disconnect())
+        self._engine.submit(job)
+        try:
+            unfinished = len(orders)
+            while unfinished:
+                item = await inbox.get()
+                if isinstance(item, ApiError):
+                    raise item
+                unfinished -= item.finish_reason is not None
+                yield item
+        finally:
+            job.cancelled.set()
+            watcher.cancel()
+
+
+async def _events(
+    reply: Reply, first: OutputChunk, rest: AsyncIterator[OutputChunk], usage: bool
+) -> AsyncIterator[str]:
+    def event(content: Json) -> str:
+        return f"data: {json.dumps(content)}\n\n"
+
+    yield event(reply.chunk(first))
+    try:
+        async for chunk in rest:
+            yield event(reply.chunk(chunk))
+        if usage:
+            yield event(reply.usage_chunk())
+    except ApiError as error:
+        yield event(error.body())
+    yield "data: [DONE]\n\n"
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    elif isinstance(error, UserError | ClientDisconnect):
+        error = ApiError(400, str(error))
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+    return JSONResponse(error.body(), error.status)

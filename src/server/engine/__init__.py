@@ -1,0 +1,1 @@
+"""Sampling whose result depends on the request alone."""

@@ -1,0 +1,164 @@
+"""The fast runner: one pass serves many sequences, and a token that they share is computed once."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...model.loading import quiet_transformers
+from ...model.weights import named_weights
+from .attention import IMPLEMENTATION, BlockStore, Pass, current_pass
+from .layers import make_invariant
+from .prefixes import Fork, Node, PrefixTree
+from .runner import Context, Prediction
+
+# These bound the memory of one pass. They cannot change a result.
+_PASS_TOKENS = 512
+_PASS_KEYS = 1 << 19
+_KEPT_LOGITS_BYTES = 32 << 20
+
+
+class BlockModel:
+    """A stock model, changed in place to attend over a `BlockStore` and to be blind to its batch."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._device = model.device
+        with quiet_transformers():
+            model.set_attn_implementation(IMPLEMENTATION)
+        self._linears = make_invariant(model)
+        self._model = model
+
+    def run(
+        self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
+    ) -> Tensor:
+        """Store the keys and values of `nodes`, and return the logits after those at the `wanted` rows."""
+        tokens = torch.tensor([[node.token for node in nodes]], device=self._device)
+        reset = current_pass.set(Pass(store, nodes, forks, self._device))
+        try:
+            logits: Tensor = self._model(
+                input_ids=tokens,
+                position_ids=torch.tensor([[node.position for node in nodes]], device=self._device),
+                # Without a mask, transformers would take the row for several packed sequences.
+                attention_mask=torch.ones_like(tokens),
+                use_cache=False,
+                logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            ).logits
+        finally:
+            current_pass.reset(reset)
+        return logits[0, : len(wanted)].cpu()
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in named_weights(self._model).items():
+            tensor.copy_(weights[name])
+        for name, layer in self._linears.items():
+            layer.load(weights[name])
+
+    def release(self) -> None:
+        for layer in self._linears.values():
+            layer.release()
+
+
+class _Schedule:
+    """The tokens of the next pass, and who waits for the logits after which."""
+
+    def __init__(self) -> None:
+        self.rows: dict[Node, int] = {}
+        self.waiting: dict[Node, list[Context]] = {}
+        self._keys = 0
+
+    @property
+    def full(self) -> bool:
+        return len(self.rows) >= _PASS_TOKENS or self._keys >= _PASS_KEYS
+
+    def add(self, node: Node) -> None:
+        if node not in self.rows:
+            self.rows[node] = len(self.rows)
+            self._keys += node.position + 1
+
+
+class BatchedRunner:
+    def __init__(self, model: BlockModel, blocks: int) -> None:
+        self._model = model
+        self._store = BlockStore(blocks)
+        self._clear()
+        self.tokens_computed = 0
+
+    def recall(self, contexts: Sequence[Context]) -> list[Prediction]:
+        known: dict[Node, list[Context]] = {}
+        for context in contexts:
+            tip = self._follow(context)
+            if tip.position + 1 == len(context.tokens) and tip in self._logits:
+                known.setdefault(tip, []).append(context)
+        return [Prediction(self._logits[tip], waiting) for tip, waiting in known.items()]
+
+    def predict(self, contexts: Sequence[Context]) -> list[Prediction]:
+        plan = self._plan(contexts)
+        if not plan.rows:
+            # The blocks that the first sequence forked from leave it no room. Alone, it fits.
+            self._clear()
+            plan = self._plan(contexts)
+        wanted = [plan.rows[node] for node in plan.waiting]
+        logits = self._model.run(self._store, list(plan.rows), self._tree.take_forks(), wanted)
+        self.tokens_computed += len(plan.rows)
+        for node, row in zip(plan.waiting, logits, strict=True):
+            self._logits[node] = row
+            if len(self._logits) * row.nbytes > _KEPT_LOGITS_BYTES:
+                self._logits.popitem(last=False)
+        return [Prediction(row, waiting) for row, waiting in zip(logits, plan.waiting.values(), strict=True)]
+
+    def forget(self, context: Context) -> None:
+        if (tip := self._tips.pop(context, None)) is not None:
+            self._tree.release(tip)
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._clear()
+        self._model.load(weights)
+
+    def release(self) -> None:
+        self._store = BlockStore(self._store.blocks)
+        self._clear()
+        self._model.release()
+
+    def _clear(self) -> None:
+        self._tree = PrefixTree(self._store.blocks)
+        self._tips: dict[Context, Node] = {}
+        # Recent logits let a request that arrives late catch up with its group at no cost.
+        self._logits: OrderedDict[Node, Tensor] = OrderedDict()
+
+    def _plan(self, contexts: Sequence[Context]) -> _Schedule:
+        plan = _Schedule()
+        later = list(reversed(contexts))
+        while later and not plan.full:
+            context = later.pop()
+            if not self._extend(context, plan, later):
+                break
+            plan.add(self._tips[context])
+            plan.waiting.setdefault(self._tips[context], []).append(context)
+        return plan
+
+    def _extend(self, context: Context, plan: _Schedule, later: list[Context]) -> bool:
+        """Plan the tokens that the cache lacks. False if the pass or the cache filled up first."""
+        tip = self._follow(context)
+        while tip.position + 1 < len(context.tokens):
+            if plan.full:
+                return False
+            if (child := self._tree.grow(tip, context.tokens[tip.position + 1])) is not None:
+                tip = self._tips[context] = child
+                plan.add(child)
+            elif (latest := next((other for other in later if other in self._tips), None)) is not None:
+                self.forget(latest)  # It loses only time: its tokens are computed again, to the same bits.
+            else:
+                return False
+        return True
+
+    def _follow(self, context: Context) -> Node:
+        """Move the context's tip, and its hold, as far along its tokens as the tree goes."""
+        tokens, tip = context.tokens, self._tips.get(context, self._tree.root)
+        while tip.position + 1 < len(tokens) and tokens[tip.position + 1] in tip.children:
+            tip = tip.children[tokens[tip.position + 1]]
+        self._tree.hold(tip)
+        self.forget(context)
+        self._tips[context] = tip
+        return tip

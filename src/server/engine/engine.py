@@ -1,0 +1,254 @@
+"""The thread that owns the model. It takes requests and weight updates in the order of their arrival."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ...core.errors import first_line
+from ...core.memory import return_freed_memory
+from ...model.tokenizer import load_tokenizer
+from ..config import InferenceConfig
+from ..errors import ApiError
+from .generation import Generation, OutputChunk, SequenceRequest
+from .runner import Context, Prediction
+from .sampling import Distribution, SamplingParams
+from .startup import LoadedModel, load_runner
+
+logger = logging.getLogger(__name__)
+
+# A batch arrives as a burst of requests. An idle engine lets it come in, which saves a pass or two.
+_BURST_GAP_SECONDS = 0.005
+_BURST_SECONDS = 0.05
+_STOP_SECONDS = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One request. The engine's thread calls `deliver` with its chunks, or last of all with an error."""
+
+    orders: Sequence[SequenceRequest]
+    deliver: Callable[[OutputChunk | ApiError], None]
+    stream: bool = False
+    weight_version: str | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def fail(self, error: ApiError) -> None:
+        if not self.cancelled.is_set():
+            self.cancelled.set()
+            self.deliver(error)
+
+
+@dataclass(frozen=True)
+class _Command:
+    """Runs while no sequence does. It raises `ApiError` only if it has changed nothing."""
+
+    run: Callable[[], None]
+    done: Future[None]
+
+    def fail(self, error: ApiError) -> None:
+        if not self.done.done():
+            self.done.set_exception(error)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    job: Job
+    index: int
+
+    def fail(self, error: ApiError) -> None:
+        self.job.fail(error)
+
+
+@dataclass(frozen=True)
+class _Running:
+    job: Job
+    generation: Generation
+
+
+class Engine:
+    def __init__(self, path: Path, config: InferenceConfig) -> None:
+        """Returns once the model is loaded."""
+        self.tokenizer = load_tokenizer(path)
+        self.weight_version: str | None = None
+        self.failure: ApiError | None = None
+        self._config = config
+        self._folder: Path | None = None
+        self._is_asleep = False
+        self._changed = threading.Condition()
+        self._queue: deque[_Choice | _Command] = deque()
+        self._running: dict[Context, _Running] = {}
+        loaded: Future[LoadedModel] = Future()
+        self._thread = threading.Thread(target=self._main, args=(path, loaded), name="engine", daemon=True)
+        self._thread.start()
+        self.model = loaded.result()
+
+    def submit(self, job: Job) -> None:
+        self._enqueue([_Choice(job, index) for index in range(len(job.orders))])
+
+    def update_weights(self, folder: Path, version: str) -> Future[None]:
+        """Earlier requests finish on the old weights, and later ones wait for the new."""
+        return self._schedule(partial(self._update, folder, version))
+
+    def sleep(self) -> Future[None]:
+        """Give memory back until the next update. A request before that reads the last update again."""
+        return self._schedule(self._sleep)
+
+    def close(self) -> None:
+        with self._changed:
+            self.failure = self.failure or ApiError(503, "The server is shutting down.")
+            self._changed.notify()
+        self._thread.join(_STOP_SECONDS)
+
+    def _schedule(self, run: Callable[[], None]) -> Future[None]:
+        task = _Command(run, Future())
+        task.done.set_running_or_notify_cancel()
+        self._enqueue([task])
+        return task.done
+
+    def _enqueue(self, work: Sequence[_Choice | _Command]) -> None:
+        with self._changed:
+            if self.failure is not None:
+                work[0].fail(self.failure)
+                return
+            self._queue.extend(work)
+            self._changed.notify()
+
+    @torch.inference_mode()
+    def _main(self, path: Path, loaded: Future[LoadedModel]) -> None:
+        # All tensor work stays on this thread: a second one would start a second pool of workers.
+        try:
+            if self._config.threads is not None:
+                torch.set_num_threads(self._config.threads)
+            self.model = load_runner(path, self._config, self.tokenizer.context_length)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(self.model)
+        try:
+            while self._wait_for_work():
+                self._admit()
+                self._step()
+        except BaseException as error:
+            logger.exception("The engine failed.")
+            self.failure = ApiError(503, f"The engine failed: {first_line(error)}")
+        self._fail_everything()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            if not self._running and not self._queue:
+                self._changed.wait_for(lambda: self._queue or self.failure)
+                deadline = time.monotonic() + _BURST_SECONDS
+                while time.monotonic() < deadline and self._changed.wait(_BURST_GAP_SECONDS):
+                    pass
+            return self.failure is None
+
+    def _admit(self) -> None:
+        for context in [context for context, entry in self._running.items() if entry.job.cancelled.is_set()]:
+            self._end(context)
+        while self._queue and len(self._running) < self._config.max_sequences:
+            work = self._queue[0]
+            if isinstance(work, _Choice):
+                self._start(work)
+            elif self._running:
+                return
+            else:
+                self._perform(work)
+            self._queue.popleft()
+
+    def _start(self, choice: _Choice) -> None:
+        job = choice.job
+        if job.weight_version not in (None, self.weight_version):
+            held = "its starting weights" if self.weight_version is None else f"version {self.weight_version}"
+            message = f"The request is for weight version {job.weight_version}, but the server holds {held}."
+            job.fail(ApiError(409, message, param="weight_version", code="weight_version_mismatch"))
+        if not job.cancelled.is_set():
+            if self._is_asleep and self._folder is not None:
+                self._load(self.model.reader.read(self._folder))
+            generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
+            self._running[generation.context] = _Running(job, generation)
+
+    def _perform(self, task: _Command) -> None:
+        # Only after `run` has returned, so that files are unmapped before the caller may delete them.
+        try:
+            task.run()
+        except ApiError as error:
+            task.fail(error.with_traceback(None))
+        else:
+            task.done.set_result(None)
+
+    def _update(self, folder: Path, version: str) -> None:
+        try:
+            weights = self.model.reader.read(folder)
+            heads = self.model.steering.read(folder)
+        except Exception as error:
+            raise ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path") from None
+        # A failure from here on stops the engine, so that a mixture of versions is never served.
+        self._load(weights)
+        self.model.steering.use(heads)
+        self._folder, self.weight_version = folder, version
+
+    def _load(self, weights: Mapping[str, torch.Tensor]) -> None:
+        self.model.runner.load(weights)
+        self._is_asleep = False
+
+    def _sleep(self) -> None:
+        if self._folder is None:
+            raise ApiError(409, "The server can sleep only after a weight update, from which it would wake.")
+        self._is_asleep = True
+        self.model.runner.release()
+        return_freed_memory()
+
+    def _step(self) -> None:
+        runner = self.model.runner
+        behind = list(self._running)
+        while known := runner.recall(behind):
+            self._sample(known)
+            behind = [context for each in known for context in each.contexts if context in self._running]
+        if self._running:
+            self._sample(runner.predict(list(self._running)))
+
+    def _sample(self, predictions: list[Prediction]) -> None:
+        for prediction in predictions:
+            distributions: dict[SamplingParams, Distribution] = {}
+            for context in prediction.contexts:
+                entry = self._running[context]
+                sampling = entry.generation.order.sampling
+                try:
+                    if sampling not in distributions:
+                        distributions[sampling] = Distribution(prediction.logits, sampling)
+                except FloatingPointError as error:
+                    entry.job.fail(ApiError(500, str(error)))
+                if entry.job.cancelled.is_set():
+                    self._end(context)
+                else:
+                    self._advance(entry, distributions[sampling])
+
+    def _advance(self, entry: _Running, distribution: Distribution) -> None:
+        generation = entry.generation
+        generation.advance(distribution)
+        if generation.finish_reason:
+            self._end(generation.context)
+        if generation.finish_reason or entry.job.stream:
+            entry.job.deliver(generation.take_chunk(self.weight_version))
+
+    def _end(self, context: Context) -> None:
+        del self._running[context]
+        self.model.runner.forget(context)
+
+    def _fail_everything(self) -> None:
+        with self._changed:
+            assert self.failure is not None
+            for entry in self._running.values():
+                entry.job.fail(self.failure)
+            for work in self._queue:
+                work.fail(self.failure)
+            self._running.clear()
+            self._queue.clear()

@@ -1,0 +1,100 @@
+"""One completion as it grows: its random numbers, its text, and when it ends."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...model.tokenizer import ChatTokenizer
+from .runner import Context
+from .sampling import Distribution, SamplingParams, Token
+
+FinishReason = Literal["stop", "length"]
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_LEAD_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class SequenceRequest:
+    """What to sample for one choice of a request."""
+
+    prompt: tuple[int, ...]
+    seed: int
+    max_tokens: int
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    end_tokens: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    continues_text: bool = False
+    """The text carries on from the prompt's, so a space at its start is kept."""
+
+
+@dataclass(frozen=True)
+class OutputChunk:
+    """The next part of choice number `index`: all of it, unless the request streams."""
+
+    index: int
+    tokens: tuple[Token, ...]
+    text: str
+    finish_reason: FinishReason | None
+    weight_version: str | None
+
+
+class Generation:
+    def __init__(self, index: int, order: SequenceRequest, tokenizer: ChatTokenizer) -> None:
+        self.order = order
+        self.context = Context(list(order.prompt))
+        self.finish_reason: FinishReason | None = None
+        self._index = index
+        self._random = random.Random(order.seed)
+        self._decoder = _Decoder(tokenizer, order.prompt[-_LEAD_TOKENS:] if order.continues_text else ())
+        self._tokens: list[Token] = []
+        self._text = ""
+
+    def advance(self, distribution: Distribution) -> None:
+        token = distribution.draw(self._random.random())
+        self._tokens.append(token)
+        self.context.tokens.append(token.id)
+        if token.id in self.order.end_tokens:
+            self.finish_reason = "stop"
+        else:
+            self._decoder.add(token.id)
+            if len(self.context.tokens) - len(self.order.prompt) >= self.order.max_tokens:
+                self.finish_reason = "length"
+        self._extend_text(self._decoder.take(final=self.finish_reason is not None))
+
+    def take_chunk(self, weight_version: str | None) -> OutputChunk:
+        """What is new since the last chunk, less any text that may yet turn out to begin a stop string."""
+        held = 0 if self.finish_reason else max(map(len, self.order.stop), default=1) - 1
+        end = max(0, len(self._text) - held)
+        chunk = OutputChunk(
+            self._index, tuple(self._tokens), self._text[:end], self.finish_reason, weight_version
+        )
+        self._tokens, self._text = [], self._text[end:]
+        return chunk
+
+    def _extend_text(self, text: str) -> None:
+        searched = len(self._text)
+        self._text += text
+        found = [self._text.find(stop, max(0, searched - len(stop) + 1)) for stop in self.order.stop]
+        if starts := [start for start in found if start >= 0]:
+            self._text = self._text[: min(starts)]
+            self.finish_reason = "stop"
+
+
+class _Decoder:
+    """Decodes a token at a time. A token's text depends on those before it, and may be half a character."""
+
+    def __init__(self, tokenizer: ChatTokenizer, lead: tuple[int, ...]) -> None:
+        self._decode = tokenizer.decode
+        self._lead = [] if self._decode(lead).endswith(_UNFINISHED) else list(lead)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> None:
+        self._pending.append(token)
+
+    def take(self, *, final: bool) -> str:
+        text = self._decode(self._lead + self._pending)[len(self._decode(self._lead)) :]
+        if not final and (not text or text.endswith(_UNFINISHED)):
+            return ""
+        self._lead, self._pending = self._pending, []
+        return text

@@ -1,0 +1,144 @@
+"""Cutting a step's traces into forward passes."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from transformers import PreTrainedModel
+
+from ...model.scorer import rope_length
+from ...model.tree import Layout, build_rows, build_tree, shared_length
+from .segments import Piece
+
+# What a pass costs beyond its tokens, in tokens: reading the weights, adding to the gradient, launches.
+_PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
+# A CPU runs no faster on a tree above this size, so each further node is charged for the memory it takes.
+_AMPLE_NODES = {"cpu": 384, "cuda": math.inf}
+_MEMORY_CHARGE = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class MicroBatch:
+    pieces: Sequence[Piece]
+    layout: Layout
+    is_filler: bool = False
+    """Keeps a rank in step with others that have more passes. Its results count for nothing."""
+
+
+@dataclass(frozen=True)
+class Packer:
+    max_tokens: int
+    max_pieces: int | None
+    largest_tree: int
+    """0 for a model that needs plain rows."""
+    alone_from: int | None
+    """From this length, a sequence's results would depend on the others in its pass."""
+    pass_overhead: float
+    attention_parity: float
+    """The size of tree at which its attention costs as much as the rest of the model."""
+    block_nodes: int | None = None
+    """If set, a node attends to one path and one block at most, however large its tree."""
+    ample_nodes: float = math.inf
+
+    @classmethod
+    def for_model(
+        cls,
+        model: PreTrainedModel,
+        *,
+        max_tokens: int,
+        max_pieces: int | None,
+        largest_tree: int,
+        block_nodes: int | None = None,
+    ) -> "Packer":
+        config = model.config.get_text_config()
+        attention_width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
+        parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
+        overhead, ample = _PASS_OVERHEAD[model.device.type], _AMPLE_NODES[model.device.type]
+        return cls(
+            max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
+        )
+
+    def pack(self, pieces: Sequence[Piece]) -> Iterator[MicroBatch]:
+        """Every piece once, in passes that depend on nothing but the pieces."""
+        tree_size = min(self.largest_tree, self.max_tokens)
+        short = sorted((p for p in pieces if len(p.inputs) <= tree_size), key=lambda p: p.inputs)
+        long = sorted(
+            (p for p in pieces if len(p.inputs) > tree_size), key=lambda p: (len(p.inputs), p.inputs)
+        )
+        for members in self._cut_trees(short, tree_size):
+            # A lone sequence needs no mask, which lets attention skip half its work.
+            build = build_rows if members[0].inputs == members[-1].inputs else build_tree
+            yield MicroBatch(members, build([piece.inputs for piece in members]))
+        for members in self._cut_rows(long):
+            yield MicroBatch(members, build_rows([piece.inputs for piece in members]))
+
+    def split(self, pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
+        """A share for each rank, with the largest as few tokens as can be. Shared prefixes stay together."""
+        ordered = sorted(pieces, key=lambda piece: piece.inputs)
+        tree_size = min(self.largest_tree, self.max_tokens)
+        added = []
+        for before, tokens in pairwise([(), *(piece.inputs for piece in ordered)]):
+            may_share = before == tokens or max(len(before), len(tokens)) <= tree_size
+            added.append(len(tokens) - (shared_length(before, tokens) if may_share else 0))
+
+        def fill(limit: int) -> list[list[Piece]]:
+            shares: list[list[Piece]] = []
+            load = 0
+            for piece, more in zip(ordered, added, strict=True):
+                if shares and load + more <= limit:
+                    shares[-1].append(piece)
+                    load += more
+                else:
+                    shares.append([piece])
+                    load = len(piece.inputs)
+            return shares
+
+        lengths = [len(piece.inputs) for piece in ordered]
+        limits = range(sum(lengths) + 1)
+        shares = fill(bisect_left(limits, True, max(lengths, default=0), key=lambda n: len(fill(n)) <= ranks))
+        return shares + [[] for _ in range(ranks - len(shares))]
+
+    def _cut_trees(self, pieces: list[Piece], tree_size: int) -> list[list[Piece]]:
+        """A cut computes a shared prefix again, and no cut pays for attention over a larger square."""
+        inputs = [(), *(piece.inputs for piece in pieces)]
+        added = [len(tokens) - shared_length(before, tokens) for before, tokens in pairwise(inputs)]
+        totals = list(accumulate(added, initial=0))
+
+        def cost(start: int, stop: int) -> float | None:
+            nodes = len(pieces[start].inputs) + totals[stop] - totals[start + 1]
+            keys = min(nodes, self.block_nodes + len(pieces[stop - 1].inputs)) if self.block_nodes else nodes
+            memory = _MEMORY_CHARGE * max(nodes - self.ample_nodes, 0)
+            return nodes * (1 + keys / self.attention_parity) + memory if nodes <= tree_size else None
+
+        return self._cheapest_cuts(pieces, cost)
+
+    def _cut_rows(self, pieces: list[Piece]) -> list[list[Piece]]:
+        """No cut pays for padding every row to the longest."""
+
+        def cost(start: int, stop: int) -> float | None:
+            rows, width = stop - start, len(pieces[stop - 1].inputs)
+            alone = self.alone_from is not None and width >= self.alone_from
+            return rows * width if rows == 1 or (rows * width <= self.max_tokens and not alone) else None
+
+        return self._cheapest_cuts(pieces, cost)
+
+    def _cheapest_cuts(
+        self, pieces: list[Piece], cost: Callable[[int, int], float | None]
+    ) -> list[list[Piece]]:
+        """Split `pieces` into runs of the least total cost. `cost` is None for a run that is too large."""
+        best = [(0.0, 0)]  # For the first n pieces: their least cost, and where its last run starts.
+        for stop in range(1, len(pieces) + 1):
+            options = []
+            for start in reversed(range(max(stop - (self.max_pieces or stop), 0), stop)):
+                if (run_cost := cost(start, stop)) is None:
+                    break
+                options.append((best[start][0] + run_cost + self.pass_overhead, start))
+            best.append(min(options))
+        runs, stop = [], len(pieces)
+        while stop:
+            start = best[stop][1]
+            runs.append(pieces[start:stop])
+            stop = start
+        return runs[::-1]

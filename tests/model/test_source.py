@@ -1,0 +1,85 @@
+import shutil
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from rl.core.config import ModelConfig
+from rl.core.errors import UserError
+from rl.model.source import resolve_model
+from tests.support.models import build_model
+
+
+def resolve(name, revision=None):
+    return resolve_model(ModelConfig(name=str(name), revision=revision))
+
+
+@pytest.fixture
+def offline_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    return tmp_path
+
+
+def test_a_folder_is_pinned_by_its_weights_not_its_place(tiny_model, tmp_path):
+    pin = resolve(tiny_model).pin
+    assert pin.startswith("sha256:")
+    assert resolve(shutil.copytree(tiny_model, tmp_path / "copy")).pin == pin
+    assert resolve(build_model(tmp_path / "other", seed=1)).pin != pin
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"config.json": None}, "no config.json"),
+        ({"config.json": "{"}, "not valid JSON"),
+        ({"model.safetensors": None, "pytorch_model.bin": ""}, "Only safetensors"),
+        (
+            {"model.safetensors": None, "model.safetensors.index.json": '{"weight_map": {"a": "shard"}}'},
+            "shard is missing",
+        ),
+    ],
+)
+def test_a_folder_that_is_not_a_model_is_refused(tiny_model, tmp_path, files, message):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    for name, text in files.items():
+        if text is None:
+            (folder / name).unlink()
+        else:
+            (folder / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        resolve(folder)
+
+
+def test_a_wrong_path_is_not_looked_up_on_the_hub(tiny_model, offline_cache):
+    with pytest.raises(UserError, match="does not exist"):
+        resolve(tiny_model / "typo")
+    with pytest.raises(UserError, match="is a file"):
+        resolve(tiny_model / "config.json")
+    with pytest.raises(UserError, match="no revisions"):
+        resolve(tiny_model, "main")
+
+
+def test_a_cached_model_resolves_offline_to_its_commit(tiny_model, offline_cache):
+    repository, commit = offline_cache / "models--team--tiny", "a" * 40
+    snapshot = shutil.copytree(tiny_model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    source = resolve("team/tiny")
+    assert (source.path, source.pin) == (snapshot, commit)
+    with pytest.raises(UserError, match="team/other is not a folder, is not in the cache"):
+        resolve("team/other")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("GatedRepoError", "is gated"), ("RepositoryNotFoundError", "Unknown model team/tiny")],
+)
+def test_a_refusal_by_the_hub_is_explained(offline_cache, monkeypatch, kind, message):
+    def refuse(*args, **options):
+        error = getattr(huggingface_hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(UserError, match=message):
+        resolve("team/tiny")

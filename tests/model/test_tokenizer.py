@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+
+from rl.core.errors import UserError
+from rl.model.tokenizer import ChatTokenizer
+from tests.support.models import build_tokenizer
+
+MESSAGES = [{"role": "user", "content": "Hi é"}]
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def test_chat_is_encoded_through_the_models_template(tiny_model):
+    tokenizer = ChatTokenizer.load(tiny_model)
+    ids = tokenizer.encode_chat(MESSAGES)
+    assert tokenizer.decode(ids, False) == "<|start|>user\nHi é<|end|>\n<|start|>assistant\n"
+    assert tokenizer.decode(ids) == "user\nHi é\nassistant\n"
+    assert tokenizer.context_length == 512
+
+
+def test_a_model_without_a_template_gets_plain_text(folder):
+    (folder / "chat_template.jinja").unlink()
+    tokenizer = ChatTokenizer.load(folder)
+    assert tokenizer.render_chat(MESSAGES) == "User: Hi é\n\nAssistant:"
+    with pytest.raises(UserError, match="tools"):
+        tokenizer.render_chat(MESSAGES, tools=[{"type": "function"}])
+
+
+def test_a_templates_refusal_is_passed_on(folder):
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(UserError, match="Roles must alternate"):
+        ChatTokenizer.load(folder).encode_chat(MESSAGES)
+
+
+def test_end_tokens_come_from_every_file_that_names_some(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": [3, 4]}')
+    assert ChatTokenizer.load(folder).end_token_ids == {3, 4, 257}
+
+
+def test_the_fingerprint_survives_saving_and_follows_the_vocabulary(tiny_model, folder):
+    tokenizer = ChatTokenizer.load(tiny_model)
+    tokenizer.save(folder)
+    assert ChatTokenizer.load(folder).fingerprint == tokenizer.fingerprint
+    larger = build_tokenizer()
+    larger.add_tokens(["new"])
+    larger.save_pretrained(folder)
+    assert ChatTokenizer.load(folder).fingerprint != tokenizer.fingerprint
+
+
+def test_a_folder_without_a_tokenizer_is_refused(folder):
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(UserError, match="tokenizer"):
+        ChatTokenizer.load(folder)

@@ -1,0 +1,117 @@
+"""`engine = "vllm"`, with a script in the place of the `vllm` command."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from rl.run.serving import Serving
+from tests.support.runs import is_gone, wait_for
+from tests.support.stand_ins import Vllm, serving
+
+ENGINE = ["--inference.engine", "vllm", "--trainer.device", "cpu"]
+
+# Like vLLM, it has a worker that outlives it.
+SCRIPT = """#!{python}
+import json, os, subprocess, sys, time
+worker = subprocess.Popen(["sleep", "300"])
+with open({log!r}, "a") as log:
+    print(json.dumps(dict(args=sys.argv[1:], env=dict(os.environ), pids=[os.getpid(), worker.pid])), file=log)
+time.sleep(300)
+"""
+
+
+@pytest.fixture
+def starts(tmp_path, monkeypatch):
+    """Puts the script on PATH, and returns a function that lists its starts so far."""
+    log, script = tmp_path / "starts.jsonl", tmp_path / "bin/vllm"
+    log.touch()
+    script.parent.mkdir()
+    script.write_text(SCRIPT.format(python=sys.executable, log=str(log)))
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{script.parent}:{os.environ['PATH']}")
+    return lambda: [json.loads(line) for line in log.read_text().split("\n")[:-1]]
+
+
+def all_gone(starts):
+    pids = {pid for start in starts for pid in start["pids"]}
+    return all(is_gone(process) for process in psutil.process_iter() if process.pid in pids)
+
+
+def value(start, flag):
+    return start["args"][start["args"].index(flag) + 1]
+
+
+def test_a_run_starts_vllm_on_its_own_gpus_restarts_it_and_ends_it(
+    runner_for, tiny_model, starts, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,3,4,5,6")
+    monkeypatch.setenv("MASTER_PORT", "29500")
+
+    client = Serving.client
+
+    def kill_one_and_answer_for_both(self):
+        first = wait_for(lambda: len(starts()) == 2 and starts())[0]
+        psutil.Process(first["pids"][0]).kill()
+        wait_for(lambda: len(starts()) == 3 and all_gone([first]))
+        for start in starts()[1:]:
+            stand_in = Vllm(tiny_model, key=start["env"]["VLLM_API_KEY"])
+            stack.enter_context(serving(stand_in, int(value(start, "--port"))))
+        return client(self)
+
+    monkeypatch.setattr(Serving, "client", kill_one_and_answer_for_both)
+    flags = ["--inference.gpus", "[1, 2, 3, 4]", "--inference.tensor-parallel", 2, "--max-steps", 1]
+    with ExitStack() as stack:
+        result = runner_for(None)("run", *ENGINE, *flags).succeeded()
+    assert "Restart 1 of 3" in result.output
+    assert wait_for(lambda: all_gone(starts()), 30)
+    assert {start["env"]["CUDA_VISIBLE_DEVICES"] for start in starts()} == {"3,4", "5,6"}
+    written = "".join(
+        path.read_text() for path in [*result.folder.glob("logs/*"), result.folder / "config.toml"]
+    )
+    for start in starts():
+        environment = start["env"]
+        wanted = ("--host", "--logprobs-mode", "--tensor-parallel-size", "--max-model-len")
+        assert [value(start, flag) for flag in wanted] == ["127.0.0.1", "processed_logprobs", "2", "128"]
+        assert environment["VLLM_NO_USAGE_STATS"] == environment["VLLM_SERVER_DEV_MODE"] == "1"
+        assert "MASTER_PORT" not in environment
+        assert environment["VLLM_API_KEY"] not in " ".join(start["args"]) + written
+
+
+def test_vllm_and_its_workers_end_when_the_launcher_is_gone(starts):
+    script = "from rl.core.processes import Child; import sys\n"
+    script += "child = Child('rl.server.vllm:become', {'command': ['vllm']}); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as launcher:
+        assert not all_gone(wait_for(starts))
+        launcher.kill()
+    assert wait_for(lambda: all_gone(starts()), 30)
+
+
+def test_a_cpu_build_is_refused_for_weights_that_it_would_not_reload(runner_for, starts):
+    refused = runner_for(None)("run", *ENGINE, "--inference.device", "cpu")
+    assert (refused.status, "tied output layer" in refused.output, starts()) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (ENGINE, "GPUs of its own"),
+        (["--inference.gpus", "[1]"], "are for engine"),
+        ([*ENGINE, "--inference.gpus", "[1, 1]"], "distinct"),
+        ([*ENGINE, "--inference.gpus", "[1]", "--inference.tensor-parallel", 2], "multiple"),
+        ([*ENGINE, "--inference.gpus", "[1]", "--inference.cache-gb", 9], "neither"),
+        ([*ENGINE[:2], "--inference.gpus", "[0]"], "trainer uses GPU 0"),
+        ([*ENGINE, "--inference.gpus", "[2]"], "CUDA_VISIBLE_DEVICES lists 2"),
+        ([*ENGINE, "--inference.gpus", "[1]"], "no vllm command"),
+        (["--orchestrator.client.server-type", "vllm"], "base_url"),
+    ],
+)
+def test_a_setup_that_cannot_work_is_refused_before_anything_starts(runner_for, monkeypatch, flags, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    refused = runner_for(None)("run", *flags)
+    assert (refused.status, message in refused.output) == (2, True), refused.output
