@@ -19,8 +19,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .concurrency import run_in_thread
 from .errors import RunError, UserError
-from .threads import run_in_thread
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 """A scheduler sends them to every process of a job. Children outlast them, so that the run can still save."""

@@ -10,7 +10,7 @@ Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Rows:
+class PaddedRows:
     """Sequences side by side, padded on the right, where a causal model never looks."""
 
     input_ids: Tensor
@@ -40,7 +40,7 @@ class Tree:
         return torch.where(visible, 0.0, torch.finfo(torch.float32).min)[None, None]
 
 
-Layout = Rows | Tree
+Layout = PaddedRows | Tree
 
 
 def shared_length(first: Tokens, second: Tokens) -> int:
@@ -51,12 +51,12 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     return min(len(first), len(second))
 
 
-def build_rows(sequences: Sequence[Tokens]) -> Rows:
+def build_rows(sequences: Sequence[Tokens]) -> PaddedRows:
     row_of = {tokens: row for row, tokens in enumerate(dict.fromkeys(sequences))}
     width = max(map(len, sequences))
     padded = [tokens + tokens[-1:] * (width - len(tokens)) for tokens in row_of]
     paths = (range(row_of[tokens] * width, row_of[tokens] * width + len(tokens)) for tokens in sequences)
-    return Rows(torch.tensor(padded), tuple(map(tuple, paths)))
+    return PaddedRows(torch.tensor(padded), tuple(map(tuple, paths)))
 
 
 def build_tree(sequences: Sequence[Tokens]) -> Tree:

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from ..core.concurrency import wait_until_done
+from ..core.concurrency import JobThread, wait_until_done
 from ..core.disk import files_under, sync
 from ..core.errors import RunError
-from ..core.threads import JobThread
 from ..trainer.errors import StepCancelled, StepFailed, describe_failure
 from ..trainer.trainer import Trainer
 from .batches.batch import Batch

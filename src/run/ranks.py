@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ..core.concurrency import run_in_thread
 from ..core.errors import RunError, UserError
 from ..core.memory import tune_memory
 from ..core.processes import STOP_SIGNALS, Child
-from ..core.threads import run_in_thread
 from ..model.source import ModelSource
 from ..trainer.distributed.rank import RankInfo
 from .config import RunConfig

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..core.concurrency import run_in_thread
 from ..core.memory import collector_paused, tune_memory
 from ..core.processes import Child
-from ..core.threads import run_in_thread
 from ..model.source import ModelSource
 from .config import InferenceConfig
 

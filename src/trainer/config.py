@@ -14,19 +14,19 @@ Algorithm = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
 AdvantageType = Literal["grpo", "drgrpo", "drgrpo-negclipped", "rloo", "opo"]
 
 
-class _Optimizer(Config):
+class _OptimizerKeys(Config):
     lr: float = Field(1e-6, ge=0, description="The peak learning rate.")
     weight_decay: float = Field(0.0, ge=0, description="Weight decay, on every parameter.")
     max_norm: float = Field(1.0, ge=0, description="Scale the gradient down to this norm; 0 never does.")
 
 
-class AdamWConfig(_Optimizer):
+class AdamWConfig(_OptimizerKeys):
     type: Literal["adamw"] = Field("adamw", description="The optimizer.")
     betas1: float = Field(0.9, ge=0, lt=1, description="The decay of the gradient's running mean.")
     betas2: float = Field(0.999, ge=0, lt=1, description="The decay of the squared gradient's running mean.")
 
 
-class SGDConfig(_Optimizer):
+class SGDConfig(_OptimizerKeys):
     type: Literal["sgd"] = Field("sgd", description="The optimizer.")
     momentum: float = Field(0.9, ge=0, lt=1, description="The momentum; 0 keeps no optimizer state.")
     nesterov: bool = Field(True, description="Use Nesterov's form of the momentum.")

@@ -15,7 +15,7 @@ from ...core.errors import RunError, UserError
 from ...core.records import Group
 from ...data.problems import Catalog, ProblemSet
 from ..history import History
-from .writing import Rows, buffer_rows, number_column, write_folder
+from .writing import ExportedRows, buffer_rows, number_column, write_folder
 
 _OTHER_FORMATS = (".csv", ".tsv", ".json", ".ndjson", ".arrow", ".txt", ".xlsx", ".gz", ".zst", ".zip")
 
@@ -41,7 +41,7 @@ def check_destination(out: Path) -> None:
         raise UserError(f"{out} already exists. Name a new place, or remove it first.")
 
 
-def write_rows(rows: Rows, out: Path) -> None:
+def write_rows(rows: ExportedRows, out: Path) -> None:
     check_destination(out)
     write = _FILE_WRITERS.get(out.suffix.lower(), write_folder)
     target = out.resolve()
@@ -54,7 +54,7 @@ def write_rows(rows: Rows, out: Path) -> None:
         raise UserError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
-def _write_parquet(rows: Rows, path: Path) -> None:
+def _write_parquet(rows: ExportedRows, path: Path) -> None:
     try:
         with pq.ParquetWriter(path, rows.features.arrow_schema) as writer:
             for batch in rows.batches():
@@ -63,7 +63,7 @@ def _write_parquet(rows: Rows, path: Path) -> None:
         raise UserError(f"Parquet cannot hold this dataset ({error}). Write a folder instead.") from error
 
 
-def _write_jsonl(rows: Rows, path: Path) -> None:
+def _write_jsonl(rows: ExportedRows, path: Path) -> None:
     # A lone surrogate is the one thing UTF-8 cannot hold, and its backslash form is its JSON escape.
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for batch in rows.batches():
@@ -78,7 +78,7 @@ def _refuse_value(value: Any) -> None:
 _FILE_WRITERS = {".parquet": _write_parquet, ".jsonl": _write_jsonl}
 
 
-def push_rows(rows: Rows, repository: str) -> str:
+def push_rows(rows: ExportedRows, repository: str) -> str:
     """Upload to a new private dataset, or an empty one, and return its full name.
 
     `Dataset.push_to_hub` would replace what the repository holds, which may be the source itself.

@@ -22,7 +22,7 @@ _DATA_FILE = "data-00000-of-00001.arrow"
 
 
 @dataclass(frozen=True)
-class Rows:
+class ExportedRows:
     """Some columns of a dataset, renamed, with more columns beside them."""
 
     dataset: Dataset
@@ -59,7 +59,7 @@ def buffer_rows(
     metadata: pa.Array,
     held: Iterable[tuple[int, Group]],
     past: Iterable[tuple[int, Group]] = (),
-) -> tuple[Rows, dict[str, str]]:
+) -> tuple[ExportedRows, dict[str, str]]:
     """A buffer as a dataset, and the user's name for each of its columns that is the user's."""
     names = {
         old: name
@@ -69,7 +69,7 @@ def buffer_rows(
     stored = dict(zip(names, stored_names(names.values()), strict=True))
     added = {"problem_id": ids, "metadata": metadata, "rollouts": _rollouts_column(held, past, len(ids))}
     restored = {stored.get(old, name): name for old, name in user_names.items()}
-    return Rows(dataset, stored, added | history.columns()), restored
+    return ExportedRows(dataset, stored, added | history.columns()), restored
 
 
 def number_column(key: str, numbers: Floats) -> pa.Array:
@@ -79,7 +79,7 @@ def number_column(key: str, numbers: Floats) -> pa.Array:
     return pc.binary_join_element_wise(f'{{"{key}": ', texts, "}", "")
 
 
-def write_folder(rows: Rows, folder: Path) -> None:
+def write_folder(rows: ExportedRows, folder: Path) -> None:
     """What `Dataset.save_to_disk` writes. That would need all of `rows` as one table."""
     folder.mkdir(parents=True, exist_ok=True)
     features = rows.features

@@ -36,7 +36,7 @@ _ADVICE = {
 
 
 def build(model: type[M], table: Table, layers: Sequence[Layer]) -> M:
-    return _Builder(model, layers).table(model, table, ())
+    return _Validator(model, layers).table(model, table, ())
 
 
 def nearest_key(key: Key, known: Iterable[Key]) -> Key | None:
@@ -58,7 +58,7 @@ def nearest_key(key: Key, known: Iterable[Key]) -> Key | None:
     )
 
 
-class _Builder:
+class _Validator:
     def __init__(self, root: Model, layers: Sequence[Layer]) -> None:
         self._root = root
         self._layers = layers

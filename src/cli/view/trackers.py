@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ...core.concurrency import JobThread
 from ...core.disk import replace_file
 from ...core.processes import Child
-from ...core.threads import JobThread
 from ...run.config import RunConfig
 from ...run.dump import saved_table
 

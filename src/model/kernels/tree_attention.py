@@ -22,7 +22,7 @@ BLOCK_NODES = {"cpu": 128, "cuda": 1024}
 
 
 @dataclass(frozen=True)
-class _Block:
+class _NodeBlock:
     nodes: slice
     seen: Tensor
     """The ancestors of its first node, then its own nodes."""
@@ -34,7 +34,7 @@ class BlockwiseMask(Tensor):
     It has no memory behind it. A model that reads it in any other way gets NaN, which the probe notices.
     """
 
-    _blocks: list[_Block]
+    _blocks: list[_NodeBlock]
     _depths: Tensor
     _ends: Tensor
     _window: int | None
@@ -52,7 +52,7 @@ class BlockwiseMask(Tensor):
             if window is not None:
                 above &= tree.depths[:start] > tree.depths[start:stop].min() - window
             seen = torch.cat([above.nonzero()[:, 0], torch.arange(start, stop)])
-            mask._blocks.append(_Block(slice(start, stop), seen.to(device)))
+            mask._blocks.append(_NodeBlock(slice(start, stop), seen.to(device)))
         return mask
 
     @classmethod
@@ -87,12 +87,12 @@ class BlockwiseMask(Tensor):
         return torch.cat(outputs, dim=2)
 
     def _attend_block(
-        self, block: _Block, options: Mapping[str, Any], query: Tensor, key: Tensor, value: Tensor
+        self, block: _NodeBlock, options: Mapping[str, Any], query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
         keys, values = key.index_select(2, block.seen), value.index_select(2, block.seen)
         return scaled_dot_product_attention(query, keys, values, attn_mask=self._visible(block), **options)
 
-    def _visible(self, block: _Block) -> Tensor:
+    def _visible(self, block: _NodeBlock) -> Tensor:
         seen = block.seen
         nodes = seen[block.nodes.start - block.nodes.stop :, None]
         visible = (seen <= nodes) & (nodes < self._ends[seen])
@@ -120,7 +120,7 @@ class _CpuAttention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        blocks: Sequence[_Block],
+        blocks: Sequence[_NodeBlock],
         biases: Sequence[Tensor],
         scale: float | None,
     ) -> Tensor:
@@ -163,7 +163,7 @@ class _CpuAttention(torch.autograd.Function):
         return *(each.transpose(1, 2) for each in (grad_query, grad_key, grad_value)), None, None, None
 
 
-def _inputs_of(block: _Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _inputs_of(block: _NodeBlock, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if len(block.seen) == block.nodes.stop:  # It sees all that comes before it, as in a shared prompt.
         return query[:, :, block.nodes], key[:, :, : block.nodes.stop], value[:, :, : block.nodes.stop]
     return query[:, :, block.nodes], key.index_select(2, block.seen), value.index_select(2, block.seen)

@@ -9,7 +9,7 @@ from ...core.errors import UserError
 from ...core.plugins import describe_error
 from ...core.records import Completion, Message, RolloutRequest, Trace
 from ...model.tokenizer import ChatTokenizer
-from ..clients.completions import NoRoom
+from ..clients.connection import NoRoom
 from ..environments.base import Environment, Episode
 from ..environments.players import player_for
 from ..environments.task import EnvironmentSet

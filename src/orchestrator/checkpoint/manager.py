@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-from ...core.concurrency import wait_until_done
+from ...core.concurrency import JobThread, wait_until_done
 from ...core.errors import RunError
 from ...core.stateful import Slot, Snapshot, Stateful
-from ...core.threads import JobThread
 from .config import CheckpointConfig
 from .manifest import Manifest, Summary
 from .store import Checkpoint, CheckpointStore, rank_by_reward

@@ -9,8 +9,7 @@ from ...core.concurrency import gather_or_cancel
 from ...core.errors import RunError, UserError
 from ...core.records import Completion
 from ...core.seeds import derive_seed
-from .completions import RequestFailed, completion_request
-from .connection import NoResponse, RequestRejected, ServerUnreachable
+from .connection import NoResponse, RequestFailed, RequestRejected, ServerUnreachable, completion_request
 from .replica import Replica, ServerUnusable, WrongWeights
 
 logger = logging.getLogger(__name__)

@@ -12,9 +12,18 @@ from pathlib import Path
 from ...core.concurrency import gather_or_cancel
 from ...core.errors import RunError
 from ...core.records import Completion
-from .completions import Aborted, RequestFailed, completion_request
 from .config import ClientConfig
-from .connection import Connection, Json, NoResponse, RequestRejected, ServerUnreachable, allow_sockets
+from .connection import (
+    Aborted,
+    Connection,
+    Json,
+    NoResponse,
+    RequestFailed,
+    RequestRejected,
+    ServerUnreachable,
+    allow_sockets,
+    completion_request,
+)
 from .dialects import Weights
 from .discovery import Address, describe_refusal, discover
 from .replica import Replica, ServerUnusable, WrongWeights

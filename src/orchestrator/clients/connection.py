@@ -1,16 +1,21 @@
-"""HTTP to one server: a single try at a time, and what its failure means."""
+"""HTTP to one server: the request for a turn, a single try at a time, and what its failure means."""
 
 import asyncio
 import ipaddress
+import math
 import resource
 import ssl
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import openai
+
+from ...core.errors import RunError
+from ...core.records import Completion
 
 Json = dict[str, Any]
 
@@ -159,3 +164,65 @@ def _is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+# Servers fill omitted fields from the model's generation config, which would change the distribution.
+_NEUTRAL_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+
+
+class NoRoom(Exception):
+    """The conversation leaves no room for another token."""
+
+
+class RequestFailed(Exception):
+    """One request got no usable answer, retries included. Its rollout fails; the run goes on."""
+
+
+class Completer(Protocol):
+    async def complete(
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+    ) -> Completion:
+        """Sample one turn. Raises `RequestFailed`, or `RunError` when no request could succeed."""
+
+
+class Aborted(RequestFailed):
+    """The server dropped the request halfway, and says so under HTTP 200."""
+
+
+def completion_request(prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int) -> Json:
+    return {
+        "prompt": list(prompt_ids),
+        "seed": seed,
+        "temperature": temperature,
+        "max_tokens": max_tokens,
+        "logprobs": 0,
+        "return_token_ids": True,
+        **_NEUTRAL_SAMPLING,
+    }
+
+
+def read_completion(answer: Json) -> Completion:
+    choice = (answer.get("choices") or [{}])[0]
+    finish_reason = choice.get("finish_reason")
+    if finish_reason not in ("stop", "length"):
+        kind = Aborted if finish_reason == "abort" else RequestFailed
+        raise kind(f"the server ended the completion with {finish_reason!r}")
+    token_ids = choice.get("token_ids")
+    logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
+    if not token_ids:
+        raise RunError(
+            "The server returned no token ids. Training needs the ids that it sampled, not text: "
+            "use a release that knows return_token_ids."
+        )
+    if logprobs is None or len(logprobs) != len(token_ids):
+        raise RunError("The server did not return one logprob for each sampled token.")
+    if not all(isinstance(logprob, int | float) and math.isfinite(logprob) for logprob in logprobs):
+        raise RequestFailed("the server returned a logprob that is not finite")
+    return Completion(tuple(token_ids), tuple(map(float, logprobs)), choice.get("text") or "", finish_reason)

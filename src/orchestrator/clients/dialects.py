@@ -110,7 +110,7 @@ class SglangWeights(Dialect):
         await self._connection.post("/continue_generation")
 
 
-class _Adapters(Dialect):
+class _AdapterDialect(Dialect):
     """Each version is an adapter with a name of its own, so that no cached prefix serves two."""
 
     pins = keeps_old = True
@@ -128,7 +128,7 @@ class _Adapters(Dialect):
         await self._connection.post(f"{self._prefix}/unload_lora_adapter", {"lora_name": weights.label})
 
 
-class VllmAdapters(_Adapters):
+class VllmAdapters(_AdapterDialect):
     advice = (
         "For LoRA, start vLLM with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, "
         "and a --max-lora-rank of at least the adapter's."
@@ -142,7 +142,7 @@ class VllmAdapters(_Adapters):
         return refusal.status == 404
 
 
-class SglangAdapters(_Adapters):
+class SglangAdapters(_AdapterDialect):
     advice = (
         "For LoRA, start SGLang with --enable-lora, --lora-target-modules all, "
         "and a --max-lora-rank of at least the adapter's."

@@ -9,8 +9,7 @@ import openai
 
 from ...core.errors import RunError
 from ...core.records import Completion, Message
-from .completions import NoRoom, RequestFailed, completion_request, read_completion
-from .connection import RequestRejected
+from .connection import NoRoom, RequestFailed, RequestRejected, completion_request, read_completion
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|max_model_len|too long|maximum.* length", re.IGNORECASE)
 

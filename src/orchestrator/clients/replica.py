@@ -12,9 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ...core.records import Completion
-from .completions import read_completion
 from .config import ClientConfig
-from .connection import Connection, Json, NoResponse, RequestRejected, ServerUnreachable
+from .connection import Connection, Json, NoResponse, RequestRejected, ServerUnreachable, read_completion
 from .dialects import Dialect, Weights, dialect_for
 from .discovery import Address, ModelCard, describe_refusal
 

@@ -73,7 +73,7 @@ def close_all(environments: Iterable[Environment]) -> None:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Share:
     """One environment's share of a task."""
 
     name: str
@@ -94,14 +94,14 @@ def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdou
         parts = []
         for name, (each, stand_in) in zip(names, map(without_stand_in, configs), strict=True):
             built.append(build_environment(each))
-            parts.append(_Part(name, each.weight, built[-1], *_split(name, built[-1], stand_in, holdout)))
+            parts.append(_Share(name, each.weight, built[-1], *_split(name, built[-1], stand_in, holdout)))
         return _single(parts[0], holdout) if len(parts) == 1 else _mixed(parts, holdout)
     except BaseException:
         close_all(built)
         raise
 
 
-def _single(part: _Part, holdout: float | None) -> Task:
+def _single(part: _Share, holdout: float | None) -> Task:
     def reader(dataset: Dataset) -> Callable[[str, Mapping[str, Any]], Problem]:
         return partial(_read_single, part, labels_in(dataset), _names(dataset))
 
@@ -110,7 +110,7 @@ def _single(part: _Part, holdout: float | None) -> Task:
     return Task({None: part.environment}, train, held_out)
 
 
-def _mixed(parts: Sequence[_Part], holdout: float | None) -> Task:
+def _mixed(parts: Sequence[_Share], holdout: float | None) -> Task:
     def join(datasets: Mapping[str, Dataset], fraction: float | None) -> ProblemSet:
         columns = {name: _names(dataset) for name, dataset in datasets.items()}
         shares = {part.name: part.weight for part in parts if part.name in datasets}
@@ -206,7 +206,7 @@ def _read(environment: Environment, problem_id: str, row: Mapping[str, Any]) -> 
 
 
 def _read_single(
-    part: _Part, labels: Sequence[str], columns: frozenset[str], problem_id: str, row: Mapping[str, Any]
+    part: _Share, labels: Sequence[str], columns: frozenset[str], problem_id: str, row: Mapping[str, Any]
 ) -> Problem:
     """Its rows are labelled if they come from a run of several environments, by a stage or by a resume."""
     label = row.get(ENVIRONMENT_COLUMN)

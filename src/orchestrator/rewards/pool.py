@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...core.concurrency import run_in_thread
 from ...core.errors import UserError
 from ...core.processes import Child
 from ...core.text import printable
-from ...core.threads import run_in_thread
 from .functions import GraderError, Signature
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from ...core.errors import UserError
 from ...core.records import Completion, Message, RolloutRequest, Trace
 from ...core.seeds import derive_seed
 from ...model.tokenizer import ChatTokenizer
-from ..clients.completions import Completer, NoRoom, RequestFailed
+from ..clients.connection import Completer, NoRoom, RequestFailed
 from ..clients.endpoint import Endpoint
 from ..environments.tool_text import tools_as_text
 

@@ -19,7 +19,7 @@ from ...core.seeds import derive_seed
 from ...core.text import printable
 from ...model.tokenizer import ChatTokenizer
 from ..clients.client import InferenceClient
-from ..clients.completions import Completer, NoRoom, RequestFailed
+from ..clients.connection import Completer, NoRoom, RequestFailed
 from ..environments.base import Environment, Episode
 from ..environments.task import EnvironmentSet
 from ..rewards.functions import GraderError

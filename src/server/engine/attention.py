@@ -47,7 +47,7 @@ class BlockStore:
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _LayerShape:
     window: int | None
     heads: int
     key_heads: int
@@ -74,7 +74,7 @@ class Pass:
         self._copies = _group_forks(forks, device)
         self._blocks = torch.tensor([node.block.table[-1] for node in nodes], device=device)
         self._offsets = torch.tensor([node.position % BLOCK_SIZE for node in nodes], device=device)
-        self._buckets: dict[_Shape, list[_Bucket]] = {}
+        self._buckets: dict[_LayerShape, list[_Bucket]] = {}
         self._layers_done = 0
 
     def attend(
@@ -84,7 +84,7 @@ class Pass:
         layer = self._store.layer(self._layers_done, key, value)
         self._layers_done += 1
         self._write(layer, key, value)
-        shape = _Shape(window, query.shape[1], key.shape[1], key.shape[2])
+        shape = _LayerShape(window, query.shape[1], key.shape[1], key.shape[2])
         if shape not in self._buckets:
             self._buckets[shape] = self._sort_into_buckets(shape)
         query = query * scale
@@ -102,7 +102,7 @@ class Pass:
             for store in (layer.keys[:, :, :, :length], layer.values[:, :, :length]):
                 store.index_copy_(0, targets, store.index_select(0, sources))
 
-    def _sort_into_buckets(self, shape: _Shape) -> list[_Bucket]:
+    def _sort_into_buckets(self, shape: _LayerShape) -> list[_Bucket]:
         by_width = defaultdict(list)
         for row, node in enumerate(self._nodes):
             width = len(node.block.table)
@@ -111,7 +111,7 @@ class Pass:
             by_width[width].append(row)
         return [self._bucket(rows, width, shape) for width, rows in by_width.items()]
 
-    def _bucket(self, rows: list[int], width: int, shape: _Shape) -> _Bucket:
+    def _bucket(self, rows: list[int], width: int, shape: _LayerShape) -> _Bucket:
         def count(end: int) -> Tensor:
             return torch.arange(end, dtype=torch.int32, device=self._device)
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from ...core.concurrency import run_in_thread
 from ...core.config import ModelConfig
 from ...core.disk import sync
 from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot
-from ...core.threads import run_in_thread
 from ...model.source import ModelSource, resolve_model
 from ..config import Algorithm, TrainerConfig
 from ..errors import StepCancelled, StepFailed

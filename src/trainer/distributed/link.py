@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from ...core.concurrency import JobThread, run_in_thread
 from ...core.errors import RunError, UserError
-from ...core.threads import JobThread, run_in_thread
 from . import wire
 from .rendezvous import SILENCE_SECONDS
 

@@ -14,7 +14,7 @@ from tests.support.runs import wait_for
 DRIVER = """
 import sys, time
 from pathlib import Path
-from rl.cli.logs import capture_logs
+from rl.cli.view.logs import capture_logs
 from rl.run.signals import StopSignals
 from rl.cli.settings.resolve import resolve_settings
 from rl.cli.view.watch import watch_run

@@ -10,7 +10,7 @@ import pytest
 from rl import Environment, Problem, Score
 from rl.core.errors import RunError
 from rl.core.records import Group
-from rl.orchestrator.clients.completions import RequestFailed
+from rl.orchestrator.clients.connection import RequestFailed
 from tests.support.episodes import Chat, ScriptedModel, chat_tokenizer, play, scripted
 
 

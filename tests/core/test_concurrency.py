@@ -3,8 +3,7 @@ import threading
 
 import pytest
 
-from rl.core.concurrency import call_user_code
-from rl.core.threads import JobThread
+from rl.core.concurrency import JobThread, call_user_code
 
 
 def test_jobs_run_in_order_and_a_failure_is_only_its_own():
