@@ -7,7 +7,7 @@ from ..core.config import flag_name
 from ..core.errors import UserError
 from ..run.config import RunConfig
 from .settings.resolve import ALIASES
-from .settings.schema import Key, Shape, walk
+from .settings.schema import Shape, walk
 
 _SCRIPTS = {
     "bash": """\
@@ -81,16 +81,12 @@ def _config_flags(command: str) -> dict[str, Shape]:
     root = Shape.of(RunConfig)
     for key, _ in walk(RunConfig) if command in _TAKE_RUN_FLAGS else ():
         shape = root.at(key)
-        for spelling in _spellings(key):
-            flag = flag_name(spelling)
+        short = [(alias, *key[len(full) :]) for alias, full in ALIASES.items() if key[: len(full)] == full]
+        for flag in map(flag_name, [key, *short]):
             flags[flag] = shape
             if shape.is_switch or (shape.is_table and shape.is_optional):
                 flags[f"--no-{flag[2:]}"] = Shape(())
     return flags
-
-
-def _spellings(key: Key) -> list[Key]:
-    return [key, *((alias, *key[len(full) :]) for alias, full in ALIASES.items() if key[: len(full)] == full)]
 
 
 def _values(flag: str, command: Any, name: str) -> list[str]:

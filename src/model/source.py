@@ -164,8 +164,7 @@ def _checksum(files: list[Path]) -> str:
     for path in files:
         try:
             with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
+                hashlib.file_digest(file, lambda: digest)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     return f"sha256:{digest.hexdigest()}"

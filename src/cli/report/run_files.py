@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -49,7 +49,7 @@ class RunFiles:
         rewards: defaultdict[ProblemKey, list[float]] = defaultdict(list)
         for row in read_rows(self.eval_files()[step]):
             if is_number(row.get("reward")):
-                key = str(row.get("environment")), str(row.get("problem_id")), _question(row.get("prompt"))
+                key = str(row.get("environment")), str(row.get("problem_id")), question(row.get("prompt"))
                 rewards[key].append(row["reward"])
         return {key: fmean(values) for key, values in rewards.items()}
 
@@ -76,10 +76,10 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < math.inf
 
 
-def _question(prompt: Any) -> str:
-    """Without the system message, since runs are compared to choose one."""
-    last = prompt[-1] if isinstance(prompt, list) and prompt else prompt
-    return str(last.get("content") if isinstance(last, dict) else last)
+def question(prompt: Any) -> str:
+    """Its last message. Runs are compared to choose a system message, so that is left out."""
+    last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else prompt
+    return str((last.get("content") if isinstance(last, Mapping) else last) or "")
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

@@ -3,7 +3,6 @@
 import json
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,8 +10,8 @@ from pydantic import BaseModel
 
 from ...core.config import flag_name
 from ...core.errors import UserError
-from .layers import Layer, merge, nest, read_layer
-from .schema import Key, Model, Shape, Table, walk
+from .layers import Layer, merge_all, nest, read_layer
+from .schema import Key, Model, Shape, walk
 from .validation import build, nearest_key
 
 M = TypeVar("M", bound=BaseModel)
@@ -20,36 +19,28 @@ M = TypeVar("M", bound=BaseModel)
 _SWITCH_WORDS = {"true": True, "false": False}
 
 
-@dataclass
-class CommandLine:
-    files: list[Layer] = field(default_factory=list)
-    flags: list[Layer] = field(default_factory=list)
-
-
 def parse_words(
     model: Model, args: Sequence[str], unalias: Callable[[Key], Key] = lambda key: key
-) -> CommandLine:
-    parsed = CommandLine()
+) -> tuple[list[Layer], list[Layer]]:
+    """The files and the flags."""
+    files: list[Layer] = []
+    flags: list[Layer] = []
     words = deque(args)
     while words:
         if words[0].startswith("@"):
-            parsed.files.append(read_layer(_take_file(words)))
+            files.append(read_layer(_take_file(words)))
         elif words[0].startswith("--") and len(words[0]) > 2:
-            _take_flag(model, words, unalias, parsed)
+            _take_flag(model, words, unalias, files, flags)
         else:
             hint = f" A config file is given as @{words[0]}." if words[0].endswith(".toml") else ""
             raise UserError(f"{words[0]!r} is neither a flag nor an @file.{hint}")
-    return parsed
+    return files, flags
 
 
 def parse_table(model: type[M], args: Sequence[str]) -> M:
     """One table from its flags and @files."""
-    parsed = parse_words(model, args)
-    layers = [*parsed.files, *parsed.flags]
-    table: Table = {}
-    for layer in layers:
-        table = merge(table, layer.table, Shape.of(model))
-    return build(model, table, layers)
+    files, flags = parse_words(model, args)
+    return build(model, merge_all([*files, *flags], Shape.of(model)), [*files, *flags])
 
 
 def parse_value(text: str, shape: Shape, source: str) -> Any:
@@ -67,7 +58,9 @@ def parse_value(text: str, shape: Shape, source: str) -> Any:
         return text
 
 
-def _take_flag(model: Model, words: deque[str], unalias: Callable[[Key], Key], parsed: CommandLine) -> None:
+def _take_flag(
+    model: Model, words: deque[str], unalias: Callable[[Key], Key], files: list[Layer], flags: list[Layer]
+) -> None:
     flag, equals, text = words.popleft().partition("=")
     if equals:
         words.appendleft(text)
@@ -85,11 +78,10 @@ def _take_flag(model: Model, words: deque[str], unalias: Callable[[Key], Key], p
             raise UserError(f"{flag}: only a switch or an optional setting takes --no-, and then no value.")
         value: Any = False if shape.is_switch or shape.is_free else None
     elif shape.is_switch:
-        is_spelled_out = has_value and (bool(equals) or words[0].lower() in _SWITCH_WORDS)
-        word = words.popleft() if is_spelled_out else "true"
+        word = words.popleft() if equals or (has_value and words[0].lower() in _SWITCH_WORDS) else "true"
         value = _SWITCH_WORDS.get(word.lower(), word)
     elif has_value and shape.is_table and words[0].startswith("@"):
-        parsed.files.append(read_layer(_take_file(words), under=key))
+        files.append(read_layer(_take_file(words), under=key))
         return
     elif has_value:
         value = parse_value(words.popleft(), shape, flag)
@@ -97,7 +89,7 @@ def _take_flag(model: Model, words: deque[str], unalias: Callable[[Key], Key], p
         value = True if shape.is_free else {}
     else:
         raise UserError(f"{flag} needs {'@file or a JSON table' if shape.is_table else 'a value'}.")
-    parsed.flags.append(Layer(flag, nest(key, value)))
+    flags.append(Layer(flag, nest(key, value)))
 
 
 def _take_file(words: deque[str]) -> Path:

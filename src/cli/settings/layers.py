@@ -1,8 +1,9 @@
 """Settings from one source, and how they merge over those before them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import tomli
 
 from ...core.errors import UserError
 from ...core.text import read_text
-from .schema import Key, Model, Shape, Table, field_shape, tag_name, takes_any_key
+from .schema import Key, Model, Shape, Table, tag_name, takes_any_key
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,10 @@ def merge(base: Table, over: Table, shape: Shape, key: Key = ()) -> Table:
     return merged
 
 
+def merge_all(layers: Sequence[Layer], shape: Shape) -> Table:
+    return reduce(lambda table, layer: merge(table, layer.table, shape), layers, {})
+
+
 def _without_old_type(base: Table, over: Table, shape: Shape, key: Key) -> Table:
     tag = tag_name(shape.variants)
     if tag is None or tag not in over or over[tag] == base.get(tag):
@@ -92,7 +97,7 @@ def _shared_keys(table: Table, old: Model | None, new: Model | None) -> Table:
         in_old = old is None or name in old.model_fields or takes_any_key(old)
         in_new = new is not None and name in new.model_fields
         if old is not None and new is not None and in_old and in_new and isinstance(value, dict):
-            inner = (field_shape(model, name).variant_for(value) for model in (old, new))
+            inner = (Shape.of(model).child(name).variant_for(value) for model in (old, new))
             kept[name] = _shared_keys(value, *inner)
         elif in_new or not in_old:
             kept[name] = value

@@ -1,17 +1,20 @@
 """Defaults < files < `RL_*` variables < flags. Everything is merged first, and validated once."""
 
-from collections.abc import Sequence
+import logging
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...core.config import flag_name
-from ...core.errors import UserError
+from ...core.errors import UserError, suggest
 from ...run.config import SHARED_KEYS, TABLES, RunConfig
-from .flags import parse_words
-from .layers import Layer, get, has, leaves, merge, nest
+from .flags import parse_value, parse_words
+from .layers import Layer, get, has, leaves, merge, merge_all, nest
 from .schema import Key, Shape, Table
 from .validation import build
-from .variables import read_variables
+
+logger = logging.getLogger(__name__)
 
 _ARGS = ("orchestrator", "environment", "args")
 ALIASES: dict[str, Key] = {
@@ -22,6 +25,8 @@ ALIASES: dict[str, Key] = {
     "reward": (*_ARGS, "reward"),
 }
 _IMPLY_QA = ("--data", "--reward", "RL_DATA", "RL_REWARD")
+_PREFIX = "RL_"
+_NOT_SETTINGS = ("RL_COMMAND", "RL_SERVER_TOKEN")
 _ROOT = Shape.of(RunConfig)
 
 
@@ -44,9 +49,8 @@ def resolve_settings(args: Sequence[str]) -> Settings:
 
 
 def read_layers(args: Sequence[str]) -> Layers:
-    words = parse_words(RunConfig, args, _unalias)
-    overrides = [*read_variables(RunConfig, list(ALIASES), _unalias), *_join_rewards(words.flags)]
-    return Layers(words.files, overrides)
+    files, flags = parse_words(RunConfig, args, _unalias)
+    return Layers(files, [*_read_variables(), *_join_rewards(flags)])
 
 
 def resolve_layers(layers: Layers) -> Settings:
@@ -54,9 +58,7 @@ def resolve_layers(layers: Layers) -> Settings:
 
 
 def merge_layers(layers: Layers) -> Table:
-    table: Table = {}
-    for layer in layers.files:
-        table = merge(table, layer.table, _ROOT)
+    table = merge_all(layers.files, _ROOT)
     overrides = [_hoist_shared(layer.table, [layer], []) for layer in layers.overrides]
     table = _hoist_shared(table, layers.files, overrides)
     # All at once, so that the order of a type's flag and of its options' flags does not matter.
@@ -70,6 +72,39 @@ def _unalias(key: Key) -> Key:
     if len(key) > 1 and key[0] in TABLES and key[1] in (*SHARED_KEYS, "model_name"):
         key = key[1:]
     return (*ALIASES.get(key[0], key[:1]), *key[1:])
+
+
+def _read_variables() -> Iterator[Layer]:
+    """`RL_TRAINER__OPTIM__LR` is `--trainer.optim.lr`."""
+    present = [name for name in os.environ if name.startswith(_PREFIX) and name not in _NOT_SETTINGS]
+    if not present:
+        return
+    # Imported here, since most launches set no variable and should not wait for it.
+    from pydantic import create_model
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+    fields: dict[str, Any] = {
+        name: (Table if _ROOT.at(_unalias((name,))).is_table else str, None)
+        for name in [*RunConfig.model_fields, *ALIASES]
+    }
+    known = [_PREFIX + name.upper() for name in fields]
+    for name in present:
+        # Only a notice: other programs may use the same prefix.
+        if name.partition("__")[0] not in known:
+            logger.warning("%s is not a setting, and is ignored.%s", name, suggest(name, known))
+    model = create_model("Variables", __base__=BaseSettings, **fields)
+    try:
+        table = EnvSettingsSource(
+            model, env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True
+        )()
+    except SettingsError as error:
+        raise UserError(f"An {_PREFIX}* variable for a table is not valid JSON: {error}.") from None
+    for written, value in leaves(table):
+        key, source = _unalias(written), _PREFIX + "__".join(written).upper()
+        if (shape := _ROOT.at(key)).takes_text:
+            # The source reads a nested "7" as a number.
+            value = os.environ.get(source, value)
+        yield Layer(source, nest(key, parse_value(value, shape, source) if isinstance(value, str) else value))
 
 
 def _implied_environment(overrides: Sequence[Layer]) -> Table:

@@ -100,10 +100,6 @@ def takes_any_key(model: Model) -> bool:
     return model.model_config.get("extra") == "allow"
 
 
-def field_shape(model: Model, name: str) -> Shape:
-    return Shape.of(model).child(name)
-
-
 def walk(model: Model, prefix: Key = ()) -> Iterator[tuple[Key, FieldInfo]]:
     """Every key under `model`, once for each variant that has it."""
     for name, field in model.model_fields.items():

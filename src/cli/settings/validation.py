@@ -40,7 +40,7 @@ def build(model: type[M], table: Table, layers: Sequence[Layer]) -> M:
 
 
 def nearest_key(key: Key, known: Iterable[Key]) -> Key | None:
-    """A close spelling in the same table, else the same name in another, else a close one anywhere."""
+    """A close name in the same table, else the same name in another, else a close one anywhere."""
     keys = list(dict.fromkeys(known))
     siblings = {other[-1]: other for other in keys if other[:-1] == key[:-1]}
     everywhere = {".".join(other): other for other in keys}
@@ -181,10 +181,8 @@ class _Validator:
 
 
 def _without_nulls(table: Table) -> Table:
-    present = {name: value for name, value in table.items() if value is not None}
-    return {
-        name: _without_nulls(value) if isinstance(value, dict) else value for name, value in present.items()
-    }
+    present = ((name, value) for name, value in table.items() if value is not None)
+    return {name: _without_nulls(value) if isinstance(value, dict) else value for name, value in present}
 
 
 def _reason(message: str) -> str:

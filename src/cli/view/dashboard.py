@@ -8,10 +8,11 @@ from statistics import fmean
 
 from rich.text import Text
 
-from ...core.records import Prompt, Rollout
+from ...core.records import Rollout
 from ...orchestrator.batches.batch import Batch
 from ...orchestrator.callbacks import Phase
 from ...run.config import RunConfig
+from ..report.run_files import question
 from .curves import Curves
 from .widgets import Activity, bar, chart, cut, duration, one_line
 
@@ -173,12 +174,8 @@ def _samples(facts: Facts, *, with_prompts: bool) -> Sequence[Text]:
         completion = one_line(rollout.completion) or "(empty)"
         lines.append(Text.assemble((f"{reward:<{_LABEL - 1}} ", style), completion))
         if with_prompts:
-            lines.append(_field("  prompt", one_line(_question(rollout.prompt)), "dim"))
+            lines.append(_field("  prompt", one_line(question(rollout.prompt)), "dim"))
     return lines
-
-
-def _question(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content") or "") if prompt else ""
 
 
 def _field(label: str, text: str, style: str = "") -> Text:

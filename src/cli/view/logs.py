@@ -1,6 +1,7 @@
 """Where our log records go: the terminal, and a run's `logs/rl.log`."""
 
 import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from ...core.text import printable
-from ..terminal import can_show_live, show
+from ..terminal import show
 
 if TYPE_CHECKING:
     from .screen import Content, Screen
@@ -56,7 +57,7 @@ class Logs(logging.Handler):
 
     @property
     def _is_live(self) -> bool:
-        return self._progress_on_stdout and self._terminal_level <= logging.INFO and can_show_live()
+        return self._progress_on_stdout and self._terminal_level <= logging.INFO and _can_show_live()
 
     def write_to(self, path: Path) -> None:
         """Append everything to `path`, beginning with what was logged before the run had a folder."""
@@ -86,6 +87,13 @@ class Logs(logging.Handler):
             with suppress(OSError):
                 self._file.close()
         super().close()
+
+
+def _can_show_live() -> bool:
+    """Whether stdout is a terminal that can move its cursor and draw curves."""
+    stream = sys.stdout
+    is_unicode = (getattr(stream, "encoding", None) or "").lower().startswith("utf")
+    return is_unicode and stream.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown", "")
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from ...orchestrator.callbacks import Phase
 from ...orchestrator.checkpoint.store import CheckpointStore
 from ...run.config import RunConfig
 from ..report.run_files import RunFiles
-from ..terminal import step_line
 from .advice import Advisor
 from .curves import Curves
 from .dashboard import Dashboard, Facts
@@ -45,7 +44,7 @@ class Watch:
         self.step = batch.step
         self._record(metrics)
         self.dashboard.on_step(batch, metrics)
-        logger.info("%s", step_line(metrics, self.config.max_steps))
+        logger.info("%s", _step_line(metrics, self.config.max_steps))
         self.advisor.on_step()
         self.disk.check()
 
@@ -97,6 +96,18 @@ def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Itera
         yield watch
     finally:
         watch.close(_STOP_SECONDS)
+
+
+def _step_line(metrics: Mapping[str, float], max_steps: int) -> str:
+    columns = (
+        ("reward/mean", "reward {:.3f}"),
+        ("loss", "loss {:+.3f}"),
+        ("grad_norm", "grad {:.2f}"),
+        ("lr", "lr {:.1e}"),
+        ("time/step", "{:.1f} s"),
+    )
+    step = f"Step {metrics['step']:>{len(str(max_steps))}}/{max_steps}"
+    return "  ".join([step, *(form.format(metrics[key]) for key, form in columns if key in metrics)])
 
 
 def _facts_so_far(config: RunConfig, rows: Sequence[Mapping[str, float]], step: int) -> Facts:

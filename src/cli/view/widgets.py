@@ -82,12 +82,9 @@ def _resample(values: Sequence[float], count: int) -> list[float]:
     """Means where there are more values than points, and straight lines where there are fewer."""
     if len(values) == 1:
         return list(values)
+    # Only now: the spinner shows before a launch has loaded anything.
+    import numpy as np
+
     if len(values) >= count:
-        return [
-            fmean(values[len(values) * i // count : len(values) * (i + 1) // count]) for i in range(count)
-        ]
-    points = []
-    for i in range(count - 1):
-        index, rest = divmod(i * (len(values) - 1), count - 1)
-        points.append(values[index] + (values[index + 1] - values[index]) * (rest / (count - 1)))
-    return [*points, values[-1]]
+        return [fmean(part) for part in np.array_split(values, count)]
+    return list(np.interp(np.linspace(0, len(values) - 1, count), range(len(values)), values))

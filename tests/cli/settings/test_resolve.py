@@ -41,7 +41,7 @@ def test_flags_beat_variables_which_beat_files_and_siblings_stay(monkeypatch):
     assert (found.max_steps, found.model.revision) == (9, "123")
 
 
-def test_repeated_files_merge_deeply_in_either_spelling():
+def test_repeated_files_merge_deeply_in_either_form():
     Path("more.toml").write_text("max_steps = 8\n[optim]\nlr = 0.5\n")
     found = config("--trainer", "@", "more.toml")
     assert (found.max_steps, found.trainer.optim.lr, found.trainer.optim.max_norm) == (8, 0.5, 3)
