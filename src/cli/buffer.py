@@ -97,9 +97,9 @@ def filter_(
     terminal.show("  " + command_line([*next_stage_args(filtered), "--output-dir", str(new_folder)]))
     if push_to_hub is not None:
         from ..buffers.storage.export import push_rows
-        from ..buffers.storage.writing import Rows
+        from ..buffers.storage.writing import ExportedRows
 
-        terminal.show(f"Pushed to {push_rows(Rows.whole(filtered.dataset), push_to_hub)}.")
+        terminal.show(f"Pushed to {push_rows(ExportedRows.whole(filtered.dataset), push_to_hub)}.")
 
 
 def _describe(found: Stats, source: str) -> str:

@@ -36,7 +36,7 @@ class Filtered:
 def filter_buffer(path: str, out: Path, conditions: Filter) -> Filtered:
     """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
     from ..buffers.storage.export import check_destination, write_rows
-    from ..buffers.storage.writing import Rows
+    from ..buffers.storage.writing import ExportedRows
 
     check_destination(out)
     checkpoint, buffer = open_buffer(path)
@@ -47,7 +47,7 @@ def filter_buffer(path: str, out: Path, conditions: Filter) -> Filtered:
     if not len(selection.rows):
         raise UserError(f"No problem is left ({_causes(selection.dropped)}), so nothing was written.")
     kept = buffer.dataset.select(selection.rows, keep_in_memory=True, new_fingerprint="filtered")
-    write_rows(Rows.whole(kept), out)
+    write_rows(ExportedRows.whole(kept), out)
     return Filtered(checkpoint, out, kept, selection.dropped)
 
 
