@@ -59,6 +59,10 @@ def main(args: Sequence[str] | None = None) -> int:
 
 def prepare_process() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not (sys.stderr and sys.stderr.isatty()):
+        # A bar redraws itself hundreds of times, and a log would keep each. Child processes inherit these.
+        for library in ("HUB", "DATASETS"):
+            os.environ.setdefault(f"HF_{library}_DISABLE_PROGRESS_BARS", "1")
 
 
 def _prepare_short_life() -> None:

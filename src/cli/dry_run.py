@@ -5,6 +5,8 @@ import sys
 from ..buffers.config import BUILT_IN_BUFFERS
 from ..core.errors import UserError
 from ..orchestrator.config import UserCallbackConfig
+from ..orchestrator.environments.config import QAArgs, QAConfig
+from ..orchestrator.rewards.config import FunctionReward
 from ..run.checks import check_plan
 from ..run.config import RunConfig
 from ..run.dump import resolved_table, to_toml
@@ -52,3 +54,14 @@ def _check_plugins(config: RunConfig) -> None:
         from ..orchestrator.callbacks import Callbacks
 
         Callbacks(settings.callbacks)
+    for environment in settings.environments:
+        if isinstance(environment, QAConfig):
+            _check_rewards(environment.args)
+
+
+def _check_rewards(args: QAArgs) -> None:
+    """Any word that is not built in is taken for a function's name, so only loading it finds a slip."""
+    if functions := [reward for reward in args.reward if isinstance(reward, FunctionReward)]:
+        from ..orchestrator.rewards.rubric import Rubric
+
+        Rubric(functions, workers=1, timeout=args.reward_timeout).close()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,6 +11,8 @@ from typing import Any
 
 from ..core.config import ModelConfig
 from ..core.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
 
 WEIGHTS_FILE = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -202,6 +205,8 @@ def _fetch(name: str, revision: str | None) -> Path:
 
     found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, INDEX_FILE)]
     hidden = {"disable": True} if any(isinstance(path, str) for path in found) else {}
+    if not hidden:
+        logger.info("Fetching %s from the hub.", name)
     # The hub leaves its bars open, and they would be drawn again in the middle of the run's output.
     with ExitStack() as bars:
 

@@ -1,4 +1,10 @@
+import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
 import pytest
@@ -83,3 +89,36 @@ def test_a_refusal_by_the_hub_is_explained(offline_cache, monkeypatch, kind, mes
     monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
     with pytest.raises(UserError, match=message):
         resolve("team/tiny")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Has every model, with a config but no weights."""
+
+    def do_GET(self):
+        listing = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
+        model = {"id": "team/tiny", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        body = json.dumps(
+            listing if "/tree/" in self.path else model if "/api/" in self.path else {}
+        ).encode()
+        self.send_response(200)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": "a" * 40, "ETag": "b" * 40}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+def test_without_a_terminal_a_download_is_one_line_and_no_bar(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        variables["no_proxy"] = "127.0.0.1"
+        command = [sys.executable, "-m", "rl", "--model-name", "team/tiny", "--output-dir", tmp_path / "run"]
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+        hub.shutdown()
+    assert done.stdout == "Fetching team/tiny from the hub.\n"
+    (error,) = done.stderr.splitlines()
+    assert "has no model.safetensors" in error

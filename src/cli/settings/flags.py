@@ -1,6 +1,7 @@
 """Command-line words as layers: `@file`, `--dotted.key value`, `--no-switch`."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,9 +11,10 @@ from pydantic import BaseModel
 
 from ...core.config import flag_name
 from ...core.errors import UserError
+from .hints import hint
 from .layers import Layer, merge_all, nest, read_layer
-from .schema import Key, Model, Shape, walk
-from .validation import build, nearest_key
+from .schema import Key, Model, Shape, all_keys
+from .validation import build
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -32,8 +34,7 @@ def parse_words(
         elif words[0].startswith("--") and len(words[0]) > 2:
             _take_flag(model, words, unalias, files, flags)
         else:
-            hint = f" A config file is given as @{words[0]}." if words[0].endswith(".toml") else ""
-            raise UserError(f"{words[0]!r} is neither a flag nor an @file.{hint}")
+            raise UserError(f"{words[0]!r} is neither a flag nor an @file.{_word_hint(model, words[0])}")
     return files, flags
 
 
@@ -68,8 +69,7 @@ def _take_flag(
     key = unalias(tuple(flag.removeprefix("--no-" if is_negated else "--").replace("-", "_").split(".")))
     shape = Shape.of(model).at(key)
     if not shape.options:
-        nearest = nearest_key(key, [known for known, _ in walk(model)])
-        raise UserError(f"Unknown flag {flag}." + (f" Did you mean {flag_name(nearest)}?" if nearest else ""))
+        raise UserError(f"Unknown flag {flag}.{hint(key, all_keys(model), flag_name)}")
     has_value = bool(equals) or (bool(words) and not words[0].startswith("--"))
     if shape.is_optional and not equals and words and words[0].startswith("@") and shape.is_table:
         has_value = False  # In `--ckpt @run.toml`, the file is the run's.
@@ -90,6 +90,15 @@ def _take_flag(
     else:
         raise UserError(f"{flag} needs {'@file or a JSON table' if shape.is_table else 'a value'}.")
     flags.append(Layer(flag, nest(key, value)))
+
+
+def _word_hint(model: Model, word: str) -> str:
+    if word.endswith(".toml") and "=" not in word:
+        return f" A config file is given as @{word}."
+    # Hydra's form, which verl takes.
+    if match := re.match(r"\+*([\w.]+)=", word):
+        return hint(tuple(match[1].split(".")), all_keys(model), flag_name)
+    return ""
 
 
 def _take_file(words: deque[str]) -> Path:

@@ -3,15 +3,20 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError, create_model
+
 from ...core.config import flag_name
 from ...core.errors import UserError, suggest
+from ...orchestrator.rewards.config import RewardConfig
 from ...run.config import SHARED_KEYS, TABLES, RunConfig
 from .flags import parse_value, parse_words
+from .hints import other_name_hint
 from .layers import Layer, get, has, leaves, merge, merge_all, nest
-from .schema import Key, Shape, Table
+from .schema import Key, Shape, Table, all_keys
 from .validation import build
 
 logger = logging.getLogger(__name__)
@@ -58,6 +63,7 @@ def resolve_layers(layers: Layers) -> Settings:
 
 
 def merge_layers(layers: Layers) -> Table:
+    _note_replaced_rewards(layers)
     table = merge_all(layers.files, _ROOT)
     overrides = [_hoist_shared(layer.table, [layer], []) for layer in layers.overrides]
     table = _hoist_shared(table, layers.files, overrides)
@@ -80,7 +86,6 @@ def _read_variables() -> Iterator[Layer]:
     if not present:
         return
     # Imported here, since most launches set no variable and should not wait for it.
-    from pydantic import create_model
     from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
     fields: dict[str, Any] = {
@@ -91,7 +96,9 @@ def _read_variables() -> Iterator[Layer]:
     for name in present:
         # Only a notice: other programs may use the same prefix.
         if name.partition("__")[0] not in known:
-            logger.warning("%s is not a setting, and is ignored.%s", name, suggest(name, known))
+            key = tuple(name.removeprefix(_PREFIX).lower().split("__"))
+            advice = other_name_hint(key, all_keys(RunConfig), _variable_name) or suggest(name, known)
+            logger.warning("%s is not a setting, and is ignored.%s", name, advice)
     model = create_model("Variables", __base__=BaseSettings, **fields)
     try:
         table = EnvSettingsSource(
@@ -100,11 +107,15 @@ def _read_variables() -> Iterator[Layer]:
     except SettingsError as error:
         raise UserError(f"An {_PREFIX}* variable for a table is not valid JSON: {error}.") from None
     for written, value in leaves(table):
-        key, source = _unalias(written), _PREFIX + "__".join(written).upper()
+        key, source = _unalias(written), _variable_name(written)
         if (shape := _ROOT.at(key)).takes_text:
             # The source reads a nested "7" as a number.
             value = os.environ.get(source, value)
         yield Layer(source, nest(key, parse_value(value, shape, source) if isinstance(value, str) else value))
+
+
+def _variable_name(key: Key) -> str:
+    return _PREFIX + "__".join(key).upper()
 
 
 def _implied_environment(overrides: Sequence[Layer]) -> Table:
@@ -124,6 +135,28 @@ def _join_rewards(flags: Sequence[Layer]) -> list[Layer]:
         *(layer for layer in flags if layer.source != "--reward"),
         Layer("--reward", nest(ALIASES["reward"], rewards)),
     ]
+
+
+def _note_replaced_rewards(layers: Layers) -> None:
+    """Since a repeated `--reward` adds up, one beside a file's reward looks as if it did too."""
+    setting = [layer for layer in [*layers.files, *layers.overrides] if has(layer.table, ALIASES["reward"])]
+    if len(setting) < 2 or setting[-1] not in layers.overrides:
+        return
+    # What is not a reward gets its error later, if it is used.
+    with suppress(ValidationError):
+        before, after = map(_rewards, setting[-2:])
+        if lost := [reward for reward in before if reward not in after]:
+            names = [getattr(reward, "function", None) or reward.name or reward.type for reward in lost]
+            logger.warning(
+                "%s replaces the reward in %s, so this is no longer graded: %s. "
+                "To add rewards up, give --reward once for each.",
+                *(setting[-1].source, setting[-2].source, ", ".join(names)),
+            )
+
+
+def _rewards(layer: Layer) -> list[RewardConfig]:
+    given = get(layer.table, ALIASES["reward"])
+    return TypeAdapter(list[RewardConfig]).validate_python(given if isinstance(given, list) else [given])
 
 
 def _hoist_shared(table: Table, files: Sequence[Layer], overrides: Sequence[Table]) -> Table:

@@ -108,6 +108,10 @@ def walk(model: Model, prefix: Key = ()) -> Iterator[tuple[Key, FieldInfo]]:
             yield from walk(variant, (*prefix, name))
 
 
+def all_keys(model: Model) -> list[Key]:
+    return list(dict.fromkeys(key for key, _ in walk(model)))
+
+
 def _alternatives(annotation: Any) -> list[Any]:
     origin = get_origin(annotation)
     if origin is Annotated:

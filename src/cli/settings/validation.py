@@ -1,8 +1,7 @@
 """From a merged table to config models, with errors that name the file or flag and the key."""
 
-import difflib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -10,8 +9,9 @@ from pydantic import BaseModel, ValidationError
 from ...core.config import flag_name
 from ...core.errors import UserError, suggest
 from ...run.dump import NONE
+from .hints import hint, other_name_hint
 from .layers import Layer, has, leaves
-from .schema import Key, Model, Shape, Table, tag_name, tag_values, takes_any_key, walk
+from .schema import Key, Model, Shape, Table, all_keys, tag_name, tag_values, takes_any_key
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -22,40 +22,9 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 
-# Keys of prime-rl's files that have no counterpart of a like name.
-_ADVICE = {
-    "monitor": "Trackers are set in [log]: log.wandb and log.tensorboard.",
-    "parallel": "The number of training processes is trainer.workers.",
-    "weights": "Weights reach the server by themselves, so leave it out.",
-    "ckpt.path": "Checkpoints go under output_dir.",
-    "outputs_dir": "The key is output_dir.",
-    "client.host": "Give the server's address as client.base_url.",
-    "client.port": "Give the server's address as client.base_url.",
-    "model.ac": "The key is trainer.activation_checkpointing.",
-}
-
 
 def build(model: type[M], table: Table, layers: Sequence[Layer]) -> M:
     return _Validator(model, layers).table(model, table, ())
-
-
-def nearest_key(key: Key, known: Iterable[Key]) -> Key | None:
-    """A close name in the same table, else the same name in another, else a close one anywhere."""
-    keys = list(dict.fromkeys(known))
-    siblings = {other[-1]: other for other in keys if other[:-1] == key[:-1]}
-    everywhere = {".".join(other): other for other in keys}
-
-    def closest(name: str, choices: dict[str, Key], cutoff: float) -> Key | None:
-        return next((choices[match] for match in difflib.get_close_matches(name, choices, 1, cutoff)), None)
-
-    usual_name = {"learning_rate": "lr", "resume": "resume_step"}.get(key[-1], key[-1])
-    return (
-        closest(key[-1], siblings, 0.75)
-        or min((other for other in keys if other[-1] == usual_name), key=len, default=None)
-        or closest(".".join(key), everywhere, 0.8)
-        or closest(key[-1], siblings, 0.4)
-        or closest(key[-1], {other[-1]: other for other in keys}, 0.6)
-    )
 
 
 class _Validator:
@@ -71,7 +40,7 @@ class _Validator:
             elif takes_any_key(model):
                 values.update(self._free({name: value}, key))
             else:
-                raise self._unknown((*key, name), model, siblings)
+                raise self._unknown((*key, name), value, model, siblings)
         for name, field in model.model_fields.items():
             # So that the message names the key that is missing, not its table.
             if name not in values and field.is_required() and Shape.of(field.annotation).variants:
@@ -94,6 +63,8 @@ class _Validator:
             return self._variant(shape, value, key)
         if isinstance(value, dict) and shape.is_table:
             return self._free(value, key)
+        if not shape.is_free and (error := self._foreign(key, value)):
+            raise error
         return value
 
     def _variant(self, shape: Shape, table: Table, key: Key) -> BaseModel:
@@ -124,19 +95,24 @@ class _Validator:
                 " Have your code read it from an environment variable, or rename the key if it is none.",
             )
 
-    def _unknown(self, key: Key, model: Model, siblings: Sequence[Model]) -> UserError:
+    def _unknown(self, key: Key, value: Any, model: Model, siblings: Sequence[Model]) -> UserError:
         if owners := [
             name for other in siblings if key[-1] in other.model_fields for name in tag_values(other)
         ]:
             chosen = "/".join(tag_values(model))
             return self._error(key, f"{_dotted(key)} is a key of {' and '.join(owners)}, not of {chosen}")
-        if advice := _ADVICE.get(_dotted(key[-2:])) or _ADVICE.get(key[-1]):
-            return self._error(key, f"unknown key {_dotted(key)}", f" {advice}")
-        elsewhere = [known for known, _ in walk(self._root) if known[:-1] != key[:-1]]
-        nearest = nearest_key(key, [*((*key[:-1], name) for name in model.model_fields), *elsewhere])
-        return self._error(
-            key, f"unknown key {_dotted(key)}", f" Did you mean {_dotted(nearest)}?" if nearest else ""
+        elsewhere = [known for known in all_keys(self._root) if known[:-1] != key[:-1]]
+        known = [*((*key[:-1], name) for name in model.model_fields), *elsewhere]
+        return self._foreign(key, value) or self._error(
+            key, f"unknown key {_dotted(key)}", hint(key, known, _dotted)
         )
+
+    def _foreign(self, key: Key, value: Any) -> UserError | None:
+        """About the first key in the table `value` that another tool's config has."""
+        for inner, _ in leaves(value, key) if isinstance(value, dict) else ():
+            if found := other_name_hint(inner, all_keys(self._root), _dotted):
+                return self._error(key, f"unknown key {_dotted(inner)}", found)
+        return None
 
     def _invalid(self, error: ValidationError, table_key: Key, values: Table) -> UserError:
         details = error.errors()
@@ -162,9 +138,9 @@ class _Validator:
         )
         return self._error(key, f"{_dotted(key)}{shown[:80]}: {', or '.join(list(reasons)[:2])}")
 
-    def _error(self, key: Key, problem: str, hint: str = "") -> UserError:
+    def _error(self, key: Key, problem: str, advice: str = "") -> UserError:
         source = self._source(key)
-        return UserError(f"{source}: {problem}.{hint}" if source else f"{problem}.{hint}")
+        return UserError(f"{source}: {problem}.{advice}" if source else f"{problem}.{advice}")
 
     def _source(self, key: Key) -> str | None:
         """The last layer that sets `key`, perhaps inside one of its tables, where shared keys may stand."""

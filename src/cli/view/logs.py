@@ -28,6 +28,7 @@ class Logs(logging.Handler):
         self._file: TextIO | None = None
         self._before_file: deque[str] = deque(maxlen=1000)
         self._screen: Screen | None = None
+        self._settings_notices: set[str] = set()
 
     def show_run(self, level: str) -> None:
         """From here on stdout carries progress. Other commands keep it for their result."""
@@ -66,6 +67,11 @@ class Logs(logging.Handler):
         self._file.writelines(self._before_file)
 
     def emit(self, record: logging.LogRecord) -> None:
+        # A launch merges its settings more than once.
+        if record.name.startswith("rl.cli.settings."):
+            if record.getMessage() in self._settings_notices:
+                return
+            self._settings_notices.add(record.getMessage())
         if record.levelno >= self._terminal_level:
             stream = (
                 sys.stdout if self._progress_on_stdout and record.levelno < logging.WARNING else sys.stderr

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,26 @@ def test_data_and_reward_switch_the_environment_and_drop_its_old_arguments(caplo
 
 
 @pytest.mark.parametrize(
+    ("rewards", "lost"),
+    [(["number"], ["exact, g.py:f"]), (["exact", "number"], ["g.py:f"]), (["g.py:f", "exact", "math"], [])],
+)
+def test_a_reward_flag_names_once_what_it_replaces_of_a_files_reward(rewards, lost):
+    arguments = 'dataset_name = "a/b"\nreward = [{type = "exact"}, "g.py:f"]'
+    Path("orch.toml").write_text(f'[environment]\nid = "qa"\n[environment.args]\n{arguments}\n')
+    flags = [word for reward in rewards for word in ("--reward", reward)]
+    output = rl(*FILES, *flags, "--model-name", "./absent").output
+    assert re.findall(r"--reward replaces the reward in orch.toml, .* graded: (.*)\. To", output) == lost
+
+
+def test_a_dry_run_prints_only_toml_whatever_the_reward_prints_as_it_loads(capfd):
+    from rl.cli import main
+
+    Path("grade.py").write_text("print('[loading')\ndef score(completion):\n    return 1\n")
+    assert main([*FILES, "--data", "org/name", "--reward", "grade.py:score", "--dry-run"]) == 0
+    assert tomli.loads(capfd.readouterr().out)["max_steps"] == 7
+
+
+@pytest.mark.parametrize(
     "folder", sorted(path.parent for path in CONFIGS.glob("*/train.toml")), ids=lambda p: p.name
 )
 def test_a_shipped_config_resolves_to_toml_that_loads_as_the_same_config(
@@ -140,12 +161,15 @@ def test_a_shipped_config_resolves_to_toml_that_loads_as_the_same_config(
         (["--trainer", '{"monitor": {"wandb": {}}}'], ["log.wandb"]),
         (["--data", "absent.jsonl", "--dry-run"], ["absent.jsonl"]),
         (["--data", "org/name", "--reward", "absent.py:grade", "--dry-run"], ["absent.py"]),
+        (["--data", "org/name", "--reward", "exatc", "--dry-run"], ["'exatc'", "Did you mean exact?"]),
+        (["--data", "org/name", "--reward", "grade.py:scroe", "--dry-run"], ["Did you mean score?"]),
         (["--ckpt.resume-step", "latest"], ["no checkpoint"]),
         (["--model-name", "./absent"], ["./absent"]),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(flags, words):
     Path("broken.toml").write_text("a = 1\n[optim\n")
+    Path("grade.py").write_text("def score(completion):\n    return 1\n")
     Path("typo.toml").write_text("[optim]\nweight_decy = 1\n")
     Path("misplaced.toml").write_text("batch_size = 8\n")
     refused = rl(*FILES, *flags, *(["--dry-run"] if "adaptve" in flags else []))
