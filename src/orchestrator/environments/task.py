@@ -19,8 +19,9 @@ from ...data.mixing import labels_in, local_ids, mix, own_columns, own_rows, unl
 from ...data.problems import ENVIRONMENT_COLUMN, ProblemSet
 from ...data.rows import as_dataset
 from ...data.tables import read_table
+from ..rewards.config import JudgeReward
 from .base import Environment
-from .config import EnvironmentConfig
+from .config import EnvironmentConfig, QAConfig
 from .factory import build_environment, call_at_start, environment_name, without_stand_in
 from .players import Player, player_for
 from .reverse_text import ReverseText
@@ -84,8 +85,20 @@ class _Share:
     held_out: Dataset | None
 
 
+def uses_judge(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> bool:
+    """Whether a language model grades. It may score the same reply differently next time."""
+    rewards = (
+        reward for each in _listed(config) if isinstance(each, QAConfig) for reward in each.args.reward
+    )
+    return any(isinstance(reward, JudgeReward) for reward in rewards)
+
+
+def _listed(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> list[EnvironmentConfig]:
+    return list(config) if isinstance(config, Sequence) else [config]
+
+
 def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdout: float | None) -> Task:
-    configs = list(config) if isinstance(config, Sequence) else [config]
+    configs = _listed(config)
     names = [environment_name(each) for each in configs]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"Two environments are called {repeated[0]}. Give each a name of its own.")

@@ -17,6 +17,10 @@ class GraderError(Exception):
     """A grader gave no score."""
 
 
+class GraderTimeout(GraderError, TimeoutError):
+    """A grader ran out of time. On another day it might have given a score."""
+
+
 @dataclass(frozen=True, slots=True)
 class Attempt:
     """All that a grader may ask for about one rollout."""

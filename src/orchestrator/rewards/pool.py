@@ -17,7 +17,7 @@ from ...core.concurrency import run_in_thread
 from ...core.errors import UserError
 from ...core.processes import Child
 from ...core.text import printable
-from .functions import GraderError, Signature
+from .functions import GraderError, GraderTimeout, Signature
 
 logger = logging.getLogger(__name__)
 
@@ -109,8 +109,8 @@ class WorkerPool:
                 return await worker.ask(request)
         except BaseException as error:
             worker.stop()
-            if isinstance(error, TimeoutError):
-                raise GraderError(
+            if isinstance(error, TimeoutError) and worker.loaded:
+                raise GraderTimeout(
                     f"The reward {self._name} was stopped after {self._timeout:g} s. If it needs longer, "
                     "raise --orchestrator.environment.args.reward-timeout."
                 ) from None
@@ -126,7 +126,7 @@ class WorkerPool:
             async with asyncio.timeout(_LOAD_SECONDS):
                 signature = Signature(**self._result(await worker.ask(self._load_request)))
         except TimeoutError:
-            raise GraderError(f"The reward {self._name} did not load within {_LOAD_SECONDS:g} s.") from None
+            raise GraderTimeout(f"The reward {self._name} did not load within {_LOAD_SECONDS:g} s.") from None
         if signature != self.signature and not self._logged_edit:
             self._logged_edit = True
             logger.warning(

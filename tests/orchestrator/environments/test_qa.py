@@ -8,9 +8,11 @@ import tomli
 from rl.core.errors import UserError
 from rl.core.records import Problem
 from rl.orchestrator.environments.base import Episode
-from rl.orchestrator.environments.config import QAArgs
+from rl.orchestrator.environments.config import QAArgs, QAConfig, ReverseTextConfig
 from rl.orchestrator.environments.qa import QAEnvironment
+from rl.orchestrator.environments.task import uses_judge
 from rl.orchestrator.environments.trial import try_reward
+from tests.support.episodes import play, scripted
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
 
 ROW = {"question": "Why?", "answer": "007", "info": {"a": [0.3]}, "level": 2}
@@ -115,3 +117,18 @@ def test_the_examples_prefer_their_reference_answers(name, monkeypatch):
         trials = asyncio.run(try_reward(environment, problems))
     assert len(trials) > 20
     assert all(trial.rewards["reference"] >= 1 and not trial.is_doubtful for trial in trials)
+
+
+@pytest.mark.parametrize("takes", ["completion", "completions"])
+def test_a_graders_timeout_is_told_apart_from_its_other_failures(tmp_path, takes):
+    source = f"import time\ndef grade({takes}): time.sleep(100 if 'hang' in {takes} else 1 / 0)"
+    with open_environment(tmp_path, reward=write_grader(tmp_path, source), reward_timeout=1) as environment:
+        kinds = [play(environment, scripted(turn))[0].error.kind for turn in ("raise", "hang")]
+    assert kinds == ["reward_error", "timeout"]
+
+
+def test_a_judge_is_found_among_a_runs_rewards():
+    judge = {"type": "judge", "base_url": "http://127.0.0.1:1/v1", "model": "m", "weight": 0}
+    plain, judged = (QAConfig(args={"dataset_name": "a.csv", "reward": r}) for r in ("math", ["math", judge]))
+    assert uses_judge(judged) and uses_judge([ReverseTextConfig(), plain, judged])
+    assert not uses_judge(plain) and not uses_judge([ReverseTextConfig(), plain])
