@@ -24,36 +24,56 @@ def commands_of(page):
                     yield words
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/stages.md", "docs/checkpoints.md", "docs/data.md", "docs/rewards.md"]
-)
-def test_a_pages_commands_run_on_the_tiny_model(page, run, tiny_model, shared_server, tmp_path, monkeypatch):
+@pytest.fixture
+def follow(run, tiny_model, shared_server, tmp_path, monkeypatch):
+    """Runs a page's commands on the tiny model, and returns all that they printed."""
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "examples"):
         Path(folder).symlink_to(ROOT / folder)
     shutil.copy(run.config, "run.toml")
-    small = [
-        "--max-steps",
-        2,
-        "--orchestrator.batch-size",
-        8,
-        "--orchestrator.client.base-url",
-        shared_server,
-    ]
+    small = ["--orchestrator.batch-size", 8, "--orchestrator.client.base-url", shared_server]
     small += ["--orchestrator.sampling.max-tokens", 4, "--orchestrator.seq-len", 400]
+
+    def follow(page, *flags):
+        commands = list(commands_of(ROOT / page))
+        assert commands
+        printed = ""
+        for program, *words in commands:
+            if program == "cd":
+                monkeypatch.chdir(words[0])
+                continue
+            if words[0] == "stage" or words[0] not in COMMANDS:
+                # A command that shortens its run still leaves a step for the next one.
+                words += [*small, *flags, "--max-steps", 1 if "--max-steps" in words else 2]
+            if words[0] not in COMMANDS:
+                words += ["--model-name", tiny_model]
+            result = rl(*words)
+            result.succeeded()
+            printed += result.output
+        return printed
+
+    return follow
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/stages.md", "docs/data.md", "docs/rewards.md"])
+def test_a_pages_commands_run_on_the_tiny_model(page, follow):
+    follow(page)
+
+
+def test_the_checkpoint_commands_run_on_the_tiny_model(follow):
     # `--step best` needs a held-out reward.
-    small += ["--eval.interval", 2] if "checkpoints" in page else []
-    commands = list(commands_of(ROOT / page))
-    assert commands
-    for program, *words in commands:
-        if program == "cd":
-            monkeypatch.chdir(words[0])
-        elif words[0] == "stage":
-            rl(*words, *small).succeeded()
-        elif words[0] in COMMANDS:
-            rl(*words).succeeded()
-        else:
-            rl(*words, *small, "--model-name", tiny_model).succeeded()
+    follow("docs/checkpoints.md", "--eval.interval", 2)
+
+
+def test_the_tutorial_prints_what_it_shows_and_resumes(follow):
+    printed = follow("docs/tutorial.md")
+    shown = re.findall(r"^```\n(?=\S)(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.S | re.M)
+    problems, grades, _training = shown
+    assert problems in printed
+    assert grades in printed
+    assert "Resuming from step 1 " in printed
+    assert "(steps 0 and 2)" in printed
+    assert Path("my-model/config.json").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
