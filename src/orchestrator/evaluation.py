@@ -37,11 +37,12 @@ class Evaluation:
 
     def summary(self) -> str:
         """One line, and one more for each of several environments."""
-        lines = [self._line("eval/")]
-        lines += [f"  {name}: {self._line(_prefix(name))}" for name in _environments(self.groups)]
+        names = _environments(self.groups)
+        lines = [self._line("eval/", with_scores=not names)]
+        lines += [f"  {name}: {self._line(_prefix(name), with_scores=True)}" for name in names]
         return "\n".join(lines)
 
-    def _line(self, prefix: str) -> str:
+    def _line(self, prefix: str, *, with_scores: bool) -> str:
         figures = {
             key.removeprefix(prefix): value for key, value in self.metrics.items() if key.startswith(prefix)
         }
@@ -55,7 +56,13 @@ class Evaluation:
         parts += [f"{key} {value:.3f}" for key, value in figures.items() if key.startswith("pass@")]
         if figures["truncated"]:
             parts.append(f"{figures['truncated']:.0%} cut off")
-        return ", ".join([*parts, failed] if figures["failed"] else parts)
+        line = ", ".join([*parts, failed] if figures["failed"] else parts)
+        scores = [
+            f"{key.removeprefix('scores/')} {value:.3f}"
+            for key, value in figures.items()
+            if key.startswith("scores/")
+        ]
+        return f"{line}; parts: {', '.join(scores)}" if with_scores and len(scores) > 1 else line
 
 
 class Evaluator:

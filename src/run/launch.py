@@ -1,6 +1,5 @@
 """One launch of a run, from its plan to its exit status. Nothing heavy loads until it must."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,12 +11,11 @@ from .cores import share_cores
 from .display import Display, WatchRun
 from .folder import RunFolder
 from .ranks import Ranks
+from .resume.changes import announce_finished
 from .resume.inputs import Inputs
 from .resume.plan import LaunchPlan, starting_model
 from .serving import start_serving
 from .signals import StopSignals
-
-logger = logging.getLogger(__name__)
 
 
 def launch(
@@ -76,8 +74,5 @@ def _is_finished(plan: LaunchPlan, folder: RunFolder) -> bool:
         and not folder.model.exists()
     ):
         return False
-    logger.warning(
-        "This run is already finished: %s is at step %d of %d. To train on, raise --max-steps.",
-        *(resume.checkpoint.path, step, plan.config.max_steps),
-    )
+    announce_finished(plan.config, resume)
     return True

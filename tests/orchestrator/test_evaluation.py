@@ -40,6 +40,18 @@ def test_each_environment_gets_its_own_figures_and_every_sample_is_saved(tmp_pat
     assert (rows[0]["completion"], rows[0]["policy_version"]) == (rows[0]["answer"], 4)
 
 
+@pytest.mark.parametrize(
+    ("reward", "end"),
+    [(["exact", "similarity"], "; parts: exact 0.000, similarity 0.800"), ("exact", "@1 0.000")],
+)
+def test_the_line_gives_the_parts_of_a_reward_that_has_several(tmp_path, reward, end):
+    rows = [{"prompt": f"{number} order: b a", "answer": "ab"} for number in range(20)]
+    table = qa_table(tmp_path / "a.jsonl", rows)
+    table["args"]["reward"] = reward
+    task = task_of(table, holdout=0.5)
+    assert asyncio.run(evaluator_of(task)[0].evaluate(Origin())).summary().endswith(end)
+
+
 def test_every_step_is_evaluated_on_the_same_problems_with_the_same_seeds():
     def requests(seed, version):
         evaluator, model = evaluator_of(

@@ -169,11 +169,26 @@ def test_resume_from_continues_another_run_and_leaves_it_alone(run, saved):
 
 def test_resuming_a_finished_run_says_so_and_changes_nothing(run, saved):
     resumed = run("run", "--max-steps", 2, "--ckpt.resume-step", "auto").succeeded()
-    assert "already finished" in resumed.output
+    assert "already finished" in resumed.output and "changes" not in resumed.output
     assert len(read_rows(saved.folder / "history.jsonl")) == 1
     shutil.rmtree(saved.folder / "model")
     run("run", "--max-steps", 2, "--ckpt.resume-step", "auto").succeeded()
     assert (saved.folder / "model/model.safetensors").exists()
+
+
+def test_a_finished_run_lists_the_changes_that_it_did_not_use(run, tmp_path):
+    task = Path(shutil.copy(LETTERS, tmp_path))
+    flags = ["--max-steps", 1, "--ckpt.resume-step", "auto", "--orchestrator.environment.id", task]
+    run("run", *flags).succeeded()
+    task.write_text(task.read_text() + "# Edited.\n")
+    output = run("run", *flags, "--trainer.optim.lr", 0.001).succeeded().output
+    expected = [
+        "Nothing was trained",
+        "trainer.optim.lr: 0.003 -> 0.001",
+        f"content of {task}",
+        "--output-dir",
+    ]
+    assert [part for part in expected if part not in output] == []
 
 
 def test_a_folder_has_one_writer(run, saved):

@@ -12,7 +12,7 @@ from ...trainer.config import learning_rate
 from ..config import RunConfig
 from ..dump import saved_table
 from .plan import LaunchPlan, Resume
-from .record import LaunchRecord
+from .record import LaunchRecord, read_sources
 from .sources import MODEL_KEY
 
 logger = logging.getLogger(__name__)
@@ -103,6 +103,26 @@ def announce(plan: LaunchPlan, record: LaunchRecord, resume: Resume, changes: li
             "This checkpoint is inexact (a short queue, a failure, or a setup that is not repeatable), "
             "so the run will differ from an unbroken one. No draw is lost."
         )
+
+
+def announce_finished(config: RunConfig, resume: Resume) -> None:
+    checkpoint, saved = resume.checkpoint, resume.record
+    record = saved.model_copy(update={"sources": read_sources(config, saved.model_pin)})
+    unused = "".join(
+        f"\n  {change}"
+        for change in find_changes(config, record, resume)
+        if not change.key.startswith(("max_steps", "ckpt.", "log."))
+    )
+    advice = "To train on, raise --max-steps."
+    if unused:
+        advice = (
+            f"Nothing was trained with these changes:{unused}\nTo train on with them, raise --max-steps. "
+            "To use them from step 1, start a run in another --output-dir."
+        )
+    logger.warning(
+        "This run is already finished: %s is at step %d of %d. %s",
+        *(checkpoint.path, checkpoint.step, config.max_steps, advice),
+    )
 
 
 def _may_change_problems(change: Change, config: RunConfig) -> bool:
