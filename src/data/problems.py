@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,6 @@ from .arrow import column
 from .history_columns import user_columns
 from .ids import IdIndex, problem_ids
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
 ENVIRONMENT_COLUMN = "environment"
 
 log = logging.getLogger(__name__)
@@ -26,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ProblemSet:
-    dataset: "Dataset"
+    dataset: Dataset
     """The user's rows, unchanged."""
     read: Callable[[str, Mapping[str, Any]], Problem]
     """Makes a problem of an id and a row."""

@@ -1,5 +1,3 @@
-import codecs
-
 import pytest
 
 from rl.core.errors import UserError
@@ -17,37 +15,46 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end):
     assert read_text(tmp_path / "a.toml") == WESTERN
 
 
-def test_a_guessed_encoding_is_announced(tmp_path, caplog):
-    (tmp_path / "a.toml").write_bytes(WESTERN.encode("cp1252"))
-    read_text(tmp_path / "a.toml")
-    assert "Windows-1252" in caplog.text
-
-
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    ("text", "encoding", "name"),
     [
-        ("Привет, мир", "cp1251"),
-        ("北京大学", "gbk"),
-        ("こんにちは", "cp932"),
-        ("안녕하세요", "cp949"),
-        ("Wałęsa", "cp1250"),
-        ("café", "mac_roman"),
-        ("café", "cp850"),
+        (WESTERN, "cp1252", "cp1252"),
+        ("déjà vu", "cp1252", "cp1252"),
+        ("mañana", "cp1252", "cp1252"),
+        ("Quanto è 2 più tre? Perché è così?", "cp1252", "cp1252"),
+        ("£5", "cp1252", "cp1252"),
+        ("Привет, мир", "cp1251", "cp1251"),
+        ("北京大学", "gbk", "gb18030"),
+        ("こんにちは", "cp932", "cp932"),
+        ("안녕하세요", "cp949", "cp949"),
+        ("Ile jabłek ma Łukasz, jeśli kupił pięć więcej?", "cp1250", "cp1250"),
     ],
 )
-def test_other_code_pages_are_refused_rather_than_misread(tmp_path, text, encoding):
+def test_a_code_page_is_read_and_named(tmp_path, caplog, text, encoding, name):
     (tmp_path / "a.csv").write_bytes(f"prompt\n{text}\n".encode(encoding))
-    with pytest.raises(UserError, match=r"a\.csv, line 2: .*UTF-8"):
-        read_text(tmp_path / "a.csv")
+    assert read_text(tmp_path / "a.csv") == f"prompt\n{text}\n"
+    assert f"a.csv is not UTF-8, and is read as {name}: " in caplog.text
+    assert next(letter for letter in text if not letter.isascii()) in caplog.text
+
+
+def test_the_notice_shows_what_mixed_encodings_turn_into(tmp_path, caplog):
+    (tmp_path / "a.csv").write_bytes("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"))
+    read_text(tmp_path / "a.csv")
+    assert "cafÃ©" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["", "plain", "a line\n" * 50_000 + "é"], ids=["empty", "ascii", "late"])
+def test_utf8_is_read_without_a_notice_wherever_its_first_accent_is(tmp_path, caplog, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert (read_text(tmp_path / "a.csv"), caplog.text) == (text, "")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("é\n".encode() + "é\n".encode("cp1252"), "line 2: .* mixes encodings"),
-        (codecs.BOM_UTF8 + b"a\nb\xff", "line 2: the file begins as UTF-8"),
-        ("a\nb\nc".encode("utf-16")[:-1], "line 3: the file begins as UTF-16"),
-        (b"PK\x03\x04...", "spreadsheet"),
+        ("café\nthé".encode()[:-1], "line 2: this is not utf-8. The file is cut short"),
+        ("a\nb\nc".encode("utf-16")[:-1], "line 3: this is not utf-16"),
+        (b"PK\x03\x04...", "is not text, but application/zip"),
     ],
 )
 def test_damaged_text_is_refused_with_its_place(tmp_path, content, message):

@@ -1,5 +1,6 @@
 """Writing datasets as a stream: little memory, and the same bytes for the same rows."""
 
+import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -86,9 +87,11 @@ def write_folder(rows: ExportedRows, folder: Path) -> None:
     with (folder / _DATA_FILE).open("wb") as file, pa.ipc.new_stream(file, features.arrow_schema) as stream:
         for batch in rows.batches():
             stream.write_batch(batch)
+    with (folder / _DATA_FILE).open("rb") as written:
+        checksum = hashlib.file_digest(written, xxhash.xxh3_64).hexdigest()
     state: dict[str, object] = {
         "_data_files": [{"filename": _DATA_FILE}],
-        "_fingerprint": _checksum(folder / _DATA_FILE),
+        "_fingerprint": checksum,
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,
@@ -98,14 +101,6 @@ def write_folder(rows: ExportedRows, folder: Path) -> None:
     (folder / "state.json").write_text(json.dumps(state, indent=2), encoding="utf-8")
     info = {"features": features.to_dict()}
     (folder / "dataset_info.json").write_text(json.dumps(info, indent=2), encoding="utf-8")
-
-
-def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _holds_the_ids(cells: pa.ChunkedArray, ids: pa.Array) -> bool:

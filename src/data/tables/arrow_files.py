@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from datasets.table import table_cast
 from pydantic_core import to_json
 
-from ...core.errors import UserError
-from .lines import MAX_COLUMNS, Row
+from ...core.errors import UserError, first_line
+from .text_file import MAX_COLUMNS, Row
 
 _BATCH_ROWS = 2048
 _NOTHING, _JSON = "null", "json"
@@ -60,7 +60,7 @@ def write_parquet(paths: Sequence[Path], target: Path) -> None:
     except (pa.ArrowException, ValueError, TypeError, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise UserError(f"Cannot read {path} as Parquet: {str(error).partition(chr(10))[0]}") from error
+        raise UserError(f"Cannot read {path} as Parquet: {first_line(error)}") from error
 
 
 def _batches(rows: Iterator[Row], kinds: dict[str, str], source: str) -> Iterator[dict[str, list[Any]]]:

@@ -1,5 +1,7 @@
 """Arrow copies of data files, named by content, so that an edited file can never meet its old copy."""
 
+import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,11 +14,18 @@ import xxhash
 
 from ...core.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
-def cached_table(paths: Sequence[Path], write: Callable[[Path], None]) -> datasets.Dataset:
-    """The dataset that `write` makes of `paths`, from the cache if it is there and whole."""
+def cached_table(
+    paths: Sequence[Path], write: Callable[[Path, Callable[[str], None]], None]
+) -> datasets.Dataset:
+    """The dataset that `write` makes of `paths`, from the cache if it is there and whole.
+
+    A copy about which `write` gives a notice is not kept, so that every reading gives it.
+    """
     key = _content_key(paths)
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "rl"
     entry = folder / f"{key}.arrow"
@@ -25,17 +34,21 @@ def cached_table(paths: Sequence[Path], write: Callable[[Path], None]) -> datase
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     keep = os.access(folder, os.W_OK)
+    notices: list[str] = []
     try:
         with tempfile.TemporaryDirectory(dir=folder if keep else None, ignore_cleanup_errors=True) as scratch:
             draft = Path(scratch) / entry.name
-            write(draft)
+            write(draft, notices.append)
             if _content_key(paths) != key:
                 raise UserError(f"{paths[0]} changed while it was being read. Try again once it is complete.")
-            return _open(draft.replace(entry) if keep else draft, key)
+            return _open(draft.replace(entry) if keep and not notices else draft, key)
     except OSError as error:
         raise UserError(
             f"Cannot cache {paths[0]}: {error}. Set HF_DATASETS_CACHE to a folder with room."
         ) from error
+    finally:
+        for notice in dict.fromkeys(notices):
+            logger.warning("%s", notice)
 
 
 def detached(table: pa.Table, fingerprint: str, info: datasets.DatasetInfo | None = None) -> datasets.Dataset:
@@ -59,8 +72,7 @@ def _content_key(paths: Sequence[Path]) -> str:
     for path in (*sorted(package.glob("*.py")), package.parents[1] / "core" / "text.py", *paths):
         try:
             with path.open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    digest.update(chunk)
+                hashlib.file_digest(file, lambda: digest)
                 digest.update(f"{file.tell()}{''.join(path.suffixes[-2:])}".encode(errors="replace"))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -3,18 +3,17 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import datasets
 
 from ...core.errors import UserError, first_line, suggest
-from ...core.text import detect_encoding
+from ...core.text import read_text
 from .arrow_files import decode_json_exactly, write_parquet, write_rows
 from .cache import cached_table, detached
 from .csv_rows import read_csv_rows
 from .json_rows import read_json_rows
-from .lines import Row, TextFile
+from .text_file import Row, TextFile
 
 _TEXT_READERS: dict[str, Callable[[TextFile], Iterator[Row]]] = {
     ".jsonl": read_json_rows,
@@ -71,14 +70,13 @@ def _open_files(paths: Sequence[Path], source: str) -> datasets.Dataset:
             f"{source} is of an unknown format. Save it as .csv, .tsv, .jsonl, .json or .parquet."
         )
     if _format(paths[0]) == ".parquet":
-        return cached_table(paths, partial(write_parquet, paths))
+        return cached_table(paths, lambda target, _: write_parquet(paths, target))
 
-    def write(target: Path) -> None:
-        files = [TextFile(path, detect_encoding(path)) for path in paths]
-        read = _TEXT_READERS[_format(paths[0])]
-        write_rows(lambda: chain.from_iterable(map(read, files)), target, source)
+    def rows(notify: Callable[[str], None]) -> Iterator[Row]:
+        for path in paths:
+            yield from _TEXT_READERS[_format(path)](TextFile(path, read_text(path, notify=notify), notify))
 
-    return cached_table(paths, write)
+    return cached_table(paths, lambda target, notify: write_rows(partial(rows, notify), target, source))
 
 
 def _open_folder(folder: Path, split: str | None) -> datasets.Dataset:

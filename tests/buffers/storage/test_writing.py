@@ -6,7 +6,7 @@ from datasets import ClassLabel, Dataset, concatenate_datasets, load_from_disk
 
 from rl.buffers.storage import writing
 from rl.buffers.storage.export import write_history, write_rows
-from rl.buffers.storage.writing import Rows
+from rl.buffers.storage.writing import ExportedRows
 from rl.core.errors import UserError
 from rl.data import arrow
 from rl.data.problems import ProblemSet
@@ -53,5 +53,5 @@ def test_an_evaluation_can_start_a_run(tmp_path):
 
 def test_a_value_that_jsonl_cannot_hold_is_refused_and_leaves_nothing(tmp_path):
     with pytest.raises(UserError, match="cannot hold a bytes"):
-        write_rows(Rows.whole(dataset_of(1, blob=[b"\xff"])), tmp_path / "out.jsonl")
+        write_rows(ExportedRows.whole(dataset_of(1, blob=[b"\xff"])), tmp_path / "out.jsonl")
     assert not any(tmp_path.iterdir())

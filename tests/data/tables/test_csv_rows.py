@@ -5,8 +5,8 @@ import random
 import pytest
 
 from rl.core.errors import UserError
-from rl.data.tables.csv_rows import read_csv_rows
-from rl.data.tables.lines import TextFile
+from rl.data.tables import read_table
+from tests.support.tables import table_cache  # noqa: F401
 
 CLEAN = 'prompt,answer\n"Hi, you",007\nBye,1e5\n'
 ROWS = [{"prompt": "Hi, you", "answer": "007"}, {"prompt": "Bye", "answer": "1e5"}]
@@ -14,9 +14,9 @@ ROWS = [{"prompt": "Hi, you", "answer": "007"}, {"prompt": "Bye", "answer": "1e5
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, separator=","):
-        (tmp_path / "a.csv").write_bytes(text.encode())
-        return list(read_csv_rows(TextFile(tmp_path / "a.csv", "utf-8"), separator))
+    def read(text, name="a.csv"):
+        (tmp_path / name).write_bytes(text.encode())
+        return list(read_table(str(tmp_path / name)))
 
     return read
 
@@ -57,7 +57,7 @@ def test_commas_in_a_single_column_are_text(read):
 
 
 def test_quotes_from_a_writer_that_never_quotes_are_kept(read):
-    assert read('prompt\tanswer\n"Hi" he said\t5"\n', "\t") == [{"prompt": '"Hi" he said', "answer": '5"'}]
+    assert read('prompt\tanswer\n"Hi" he said\t5"\n', "a.tsv") == [{"prompt": '"Hi" he said', "answer": '5"'}]
 
 
 def test_whatever_the_csv_module_quotes_comes_back(read):
@@ -79,8 +79,8 @@ def test_whatever_the_csv_module_quotes_comes_back(read):
     [
         (CLEAN + "Hi, you,3\n", "line 4: the header has 2 columns, but this row has 3"),
         (CLEAN + "Cut sho", "line 4: the header has 2 columns, but this row has 1"),
-        (CLEAN + '"Open,3\nNext,4\n', "line 4: a quote opens a cell and is never closed"),
-        (CLEAN + '"Open,3\n"Next",4\n', "line 4: a quote opens a cell, and the next quote"),
+        (CLEAN + '"Open,3\nNext,4\n', "line 4: a quote opens a cell and never ends it"),
+        (CLEAN + '"Open,3\n"Next",4\n', "line 4: a quote opens a cell and never ends it"),
         (CLEAN + "Total,100007\n", "line 4: .* totals"),
         ("prompt,answer,answer\na,b,c\n", "line 1: 2 columns are named 'answer'"),
     ],

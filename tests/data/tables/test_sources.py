@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rl.core.errors import UserError
-from rl.data.tables import json_rows, read_table
-from rl.data.tables.lines import MAX_NESTING, MAX_ROW_CHARACTERS
+from rl.data.tables import read_table
+from rl.data.tables.text_file import MAX_NESTING, MAX_ROW_CHARACTERS
 from tests.support.tables import table_cache, write_jsonl  # noqa: F401
 
 PLAIN = [{"prompt": "é", "answer": "007"}, {"prompt": "b", "answer": "2020-01-01"}]
@@ -59,10 +59,13 @@ def test_every_format_gives_the_same_rows(tmp_path, name, content):
     assert list(read_table(str(tmp_path / name))) == PLAIN
 
 
-def test_an_array_longer_than_one_read_is_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 70)
-    (tmp_path / "a.json").write_text(json.dumps(PLAIN * 50, indent=1))
-    assert list(read_table(str(tmp_path / "a.json"))) == PLAIN * 50
+def test_a_notice_is_given_once_at_every_reading(tmp_path, caplog):
+    # The late number has the rows read a second time.
+    lines = '{"prompt": "Où est la bibliothèque?"}\n' * 3000 + '{"prompt": 7}'
+    (tmp_path / "a.jsonl").write_bytes(lines.encode("cp1252"))
+    for readings in (1, 2):
+        assert read_table(str(tmp_path / "a.jsonl"))[0] == {"prompt": "Où est la bibliothèque?"}
+        assert caplog.text.count("is read as cp1252") == readings
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
@@ -134,10 +137,11 @@ def nested(depth):
 REFUSED = [
     ("a.jsonl", '{"a": 1}\n\n{"a": 1,}\n', "line 3: this is not valid JSON"),
     ("a.jsonl", '{"a": 1}\n"text"\n', "line 2: each row must be an object"),
-    ("a.jsonl", '{"a": "\\ud800"}\n', "line 1: this is not valid JSON"),
+    ("a.jsonl", '{"a": "\\ud800"}\n', "line 1: .* half of a character"),
+    ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', "line 2: this is not valid JSON"),
     ("a.json", '[\n{"a": "\\ud800"}]', "line 2: .* half of a character"),
     ("a.json", '[{"a": 1},\n{"a":\n oops}]', "line 3: this is not valid JSON"),
-    ("a.json", '[{"a": 1},\n', "line 2: the file ends before"),
+    ("a.json", '[{"a": 1},\n', "line 1: the file ends before"),
     ("a.jsonl", nested(MAX_NESTING + 1), "line 1: .* nested more than 32"),
     ("a.jsonl", nested(100_000), "line 1: .* nested more than 32"),
     ("a.json", f"[{nested(100_000)}]", "line 1: .* nested more than 32"),
