@@ -6,24 +6,34 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..core.errors import UserError
 from ..model.source import ModelSource
 from .config import InferenceConfig
-from .engine.engine import Engine, Job
+from .engine.engine import Engine
 from .engine.generation import OutputChunk, SequenceRequest
+from .engine.scheduler import Job
 from .errors import ApiError
+from .limits import BODY_SECONDS, SEQUENCES_PER_CLIENT, Limits, Quota
 from .requests import ChatRequest, CompletionRequest, SamplingRequest, WeightUpdate
 from .responses import Json, Reply
+
+T = TypeVar("T")
+
+# Larger requests and replies are worked on in a thread, so that the event loop keeps answering.
+_INLINE_BYTES = 1 << 14
+_INLINE_TOKENS = 1 << 10
 
 
 def create_app(source: ModelSource, config: InferenceConfig, *, token: str | None) -> FastAPI:
@@ -36,6 +46,7 @@ def create_app(source: ModelSource, config: InferenceConfig, *, token: str | Non
             yield
         finally:
             engine.close()
+            routes.close()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.engine = engine
@@ -87,6 +98,14 @@ class _Routes:
     def __init__(self, engine: Engine, name: str, token: str | None) -> None:
         self._engine, self._name, self._token = engine, name, token
         self._created = int(time.time())
+        self._limits = Limits(engine.model.max_model_len)
+        self._bytes = Quota(self._limits.bytes_per_client, "bytes")
+        self._sequences = Quota(SEQUENCES_PER_CLIENT, "sequences")
+        # Few, since each may hold a large body several times over.
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="request")
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def health(self, _: Request) -> Response:
         engine = self._engine
@@ -101,14 +120,15 @@ class _Routes:
         return JSONResponse({"object": "list", "data": [{**card, "max_model_len": limit}]})
 
     async def completions(self, request: Request) -> Response:
-        return await self._complete(request, CompletionRequest.parse(await request.body()))
+        return await self._complete(request, CompletionRequest)
 
     async def chat(self, request: Request) -> Response:
-        return await self._complete(request, ChatRequest.parse(await request.body()))
+        return await self._complete(request, ChatRequest)
 
     async def update_weights(self, request: Request) -> Response:
         self._authorize(request)
-        update = WeightUpdate.parse(await request.body())
+        with contextlib.ExitStack() as held:
+            update = WeightUpdate.parse(await self._read(request, held))
         await asyncio.wrap_future(self._engine.update_weights(Path(update.path), update.version))
         return JSONResponse({"status": "ok", "weight_version": update.version})
 
@@ -122,22 +142,60 @@ class _Routes:
             raise ApiError(
                 401, "This server takes no weight updates: it was started without RL_SERVER_TOKEN."
             )
-        offered = request.headers.get("authorization", "").encode("latin-1")
-        if not secrets.compare_digest(offered, f"Bearer {self._token}".encode()):
+        if not self._has_token(request):
             raise ApiError(401, "This route needs the server's token.", code="invalid_api_key")
 
-    async def _complete(self, request: Request, body: SamplingRequest) -> Response:
+    def _has_token(self, request: Request) -> bool:
+        offered = request.headers.get("authorization", "").encode("latin-1")
+        return bool(self._token) and secrets.compare_digest(offered, f"Bearer {self._token}".encode())
+
+    def _hold(self, quota: Quota, request: Request, amount: int) -> contextlib.AbstractContextManager[None]:
+        """The token's holder is the run, which bounds its own requests and must not be crowded out."""
+        return contextlib.nullcontext() if self._has_token(request) else quota.hold(_sender(request), amount)
+
+    async def _complete(self, request: Request, kind: type[SamplingRequest]) -> Response:
+        with contextlib.ExitStack() as held:
+            raw = await self._read(request, held)
+            body, orders = await self._call(lambda: self._parse(kind, raw), len(raw) > _INLINE_BYTES)
+            held.enter_context(self._hold(self._sequences, request, len(orders)))
+            reply = Reply(body, orders, self._name, self._engine.tokenizer)
+            chunks = self._sample(request, body, orders)
+            if body.stream:
+                first = await anext(chunks)  # Until now, a refusal can still have its own status.
+                events = _events(reply, first, chunks, body.stream_options.include_usage)
+                return _EventStream(events, held.pop_all())
+            whole = [chunk async for chunk in chunks]
+            tokens = sum(len(chunk.tokens) + len(orders[chunk.index].prompt) for chunk in whole)
+            text = await self._call(lambda: reply.whole(whole), tokens > _INLINE_TOKENS)
+            return Response(text, media_type="application/json")
+
+    async def _read(self, request: Request, held: contextlib.ExitStack) -> bytes:
+        limit, raw = self._limits.body_bytes, bytearray()
+        too_large = f"The body is over this server's limit of {limit:,} bytes."
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise ApiError(413, too_large, code="request_too_large")
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for part in request.stream():
+                    if len(raw) + len(part) > limit:
+                        raise ApiError(413, too_large, code="request_too_large")
+                    held.enter_context(self._hold(self._bytes, request, len(part)))
+                    raw += part
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:g} s.") from None
+        return bytes(raw)
+
+    def _parse(
+        self, kind: type[SamplingRequest], raw: bytes
+    ) -> tuple[SamplingRequest, list[SequenceRequest]]:
+        body = kind.parse(raw)
         if body.model not in (None, self._name):
             message = f"This server holds {self._name}, not {body.model}."
             raise ApiError(404, message, param="model", code="model_not_found")
-        orders = body.orders(self._engine.tokenizer, self._engine.model)
-        reply = Reply(body, orders, self._name, self._engine.tokenizer)
-        chunks = self._sample(request, body, orders)
-        if not body.stream:
-            return JSONResponse(reply.whole([chunk async for chunk in chunks]))
-        first = await anext(chunks)  # Until now, a refusal can still have its own status.
-        events = _events(reply, first, chunks, body.stream_options.include_usage)
-        return StreamingResponse(events, media_type="text/event-stream")
+        return body, body.orders(self._engine.tokenizer, self._engine.model)
+
+    async def _call(self, work: Callable[[], T], is_large: bool) -> T:
+        return await asyncio.wrap_future(self._threads.submit(work)) if is_large else work()
 
     async def _sample(
         self, request: Request, body: SamplingRequest, orders: Sequence[SequenceRequest]
@@ -153,7 +211,7 @@ class _Routes:
             if (await request.receive())["type"] == "http.disconnect":
                 job.fail(ApiError(499, "The client went away."))
 
-        job = Job(orders, deliver, body.stream, body.weight_version)
+        job = Job(orders, deliver, body.stream, body.weight_version, (_sender(request), body.user))
         watcher = asyncio.create_task(cancel_on_disconnect())
         self._engine.submit(job)
         try:
@@ -167,6 +225,23 @@ class _Routes:
         finally:
             job.cancelled.set()
             watcher.cancel()
+
+
+class _EventStream(StreamingResponse):
+    """Keeps what its request holds until it has ended, however it ends."""
+
+    def __init__(self, events: AsyncIterator[str], held: contextlib.ExitStack) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._held = held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._held:
+            await super().__call__(scope, receive, send)
+
+
+def _sender(request: Request) -> Hashable:
+    """Not the connection, of which one client opens hundreds."""
+    return request.client and request.client.host, request.headers.get("authorization")
 
 
 async def _events(

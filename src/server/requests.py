@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -13,6 +14,7 @@ from .engine.generation import SequenceRequest
 from .engine.sampling import SamplingParams
 from .engine.startup import LoadedModel
 from .errors import ApiError
+from .limits import SEQUENCES_PER_REQUEST, Limits
 
 # Clients send these as a matter of course. They are accepted only at the value that changes nothing.
 _NEUTRAL: dict[str, Any] = {
@@ -33,6 +35,11 @@ _NEUTRAL: dict[str, Any] = {
     "suffix": "",
 }
 
+_PIECE_CHARACTERS = 1 << 14
+
+_T = TypeVar("_T")
+# Otherwise a long list of the wrong kind would make an error for each item.
+_List = Annotated[list[_T], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1)]
 
 
@@ -56,6 +63,7 @@ class Body(BaseModel):
             raise ApiError(400, f"Invalid {param}: {problem['msg']}.", param=param) from error
         for name, value in (body.model_extra or {}).items():
             if name not in _NEUTRAL:
+                name = name[:100]
                 raise ApiError(400, f"Unknown parameter {name}.{suggest(name, cls.model_fields)}", param=name)
             if value != _NEUTRAL[name]:
                 raise ApiError(400, f"{name} is supported only as {json.dumps(_NEUTRAL[name])}.", param=name)
@@ -83,8 +91,8 @@ class SamplingRequest(Body):
     top_k: int = Field(-1, ge=-1)
     n: int = Field(1, ge=1, le=1024)
     seed: int | None = None
-    stop: _Stop | list[_Stop] = Field([], max_length=1024)
-    stop_token_ids: list[int] = []
+    stop: _Stop | _List[_Stop] = Field([], max_length=1024)
+    stop_token_ids: _List[int] = Field([], max_length=1024)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
@@ -92,7 +100,7 @@ class SamplingRequest(Body):
     weight_version: str | None = None
     user: str | None = None
 
-    def prompts(self, tokenizer: ChatTokenizer) -> list[list[int]]:
+    def prompts(self, tokenizer: ChatTokenizer) -> Sequence[str | list[int]]:
         raise NotImplementedError
 
     def alternatives(self) -> int | None:
@@ -108,33 +116,58 @@ class SamplingRequest(Body):
         top_k = self.top_k if self.top_k > 0 else None
         alternatives = min(self.alternatives() or 0, model.vocabulary_size)
         ends = frozenset(self.stop_token_ids) | (frozenset() if self.ignore_eos else tokenizer.end_token_ids)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
         return [
             SequenceRequest(
                 prompt=prompt,
                 seed=derive_seed(seed, sample),
-                max_tokens=min(self.token_limit() or model.max_model_len, model.max_model_len - len(prompt)),
+                max_tokens=max_tokens,
                 sampling=SamplingParams(self.temperature, top_k, self.top_p, alternatives),
                 end_tokens=ends,
-                stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+                stop=stop,
                 continues_text=isinstance(self, CompletionRequest),
             )
-            for prompt in [_checked(prompt, model) for prompt in self.prompts(tokenizer)]
+            for prompt, max_tokens in list(self._within_limits(tokenizer, model))
             for sample in range(self.n)
         ]
 
+    def _within_limits(
+        self, tokenizer: ChatTokenizer, model: LoadedModel
+    ) -> Iterator[tuple[tuple[int, ...], int]]:
+        """Each prompt's ids and its most new tokens. It gives up at the first prompt that is too much."""
+        prompts, length = self.prompts(tokenizer), model.max_model_len
+        if len(prompts) * self.n > SEQUENCES_PER_REQUEST:
+            message = (
+                f"The request is for {len(prompts) * self.n:,} sequences (prompts times n), and the limit is "
+                f"{SEQUENCES_PER_REQUEST:,}. Send it in parts."
+            )
+            raise ApiError(400, message, param="n", code="request_too_large")
+        tokens, limit = 0, Limits(length).tokens_per_request
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                _refuse_long_text(prompt, tokenizer, length)
+                prompt = tokenizer.encode(prompt, add_special_tokens=isinstance(self, CompletionRequest))
+            ids = _checked(prompt, model)
+            max_tokens = min(self.token_limit() or length, length - len(ids))
+            tokens += self.n * (len(ids) + max_tokens * (1 + (self.alternatives() or 0)))
+            if tokens > limit:
+                message = (
+                    f"The reply could hold over {limit:,} tokens, counting each sequence's prompt, "
+                    "max_tokens and top logprobs. Lower n or max_tokens, or send it in parts."
+                )
+                raise ApiError(400, message, param="n", code="request_too_large")
+            yield ids, max_tokens
+
 
 class CompletionRequest(SamplingRequest):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     max_tokens: int | None = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=20)
 
-    def prompts(self, tokenizer: ChatTokenizer) -> list[list[int]]:
+    def prompts(self, tokenizer: ChatTokenizer) -> Sequence[str | list[int]]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if several else [self.prompt]
-        return [
-            tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
-            for prompt in prompts
-        ]
+        return list(prompts)
 
     def alternatives(self) -> int | None:
         return self.logprobs
@@ -149,7 +182,7 @@ class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: list[_TextPart] | str | None = None
+    content: _List[_TextPart] | str | None = None
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
@@ -158,19 +191,19 @@ class _Message(BaseModel):
 
 
 class ChatRequest(SamplingRequest):
-    messages: list[_Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[dict[str, Any]] = []
+    tools: _List[dict[str, Any]] = []
     tool_choice: Literal["none", "auto"] = "auto"
 
-    def prompts(self, tokenizer: ChatTokenizer) -> list[list[int]]:
+    def prompts(self, tokenizer: ChatTokenizer) -> Sequence[str | list[int]]:
         if self.tools and self.tool_choice != "none":
             message = 'Tool calls are not parsed. With tool_choice "none", the model is shown the tools.'
             raise ApiError(400, message, param="tool_choice")
         messages = [message.for_template() for message in self.messages]
-        return [tokenizer.encode_chat(messages, tools=self.tools)]
+        return [tokenizer.render_chat(messages, tools=self.tools)]
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -181,15 +214,31 @@ class ChatRequest(SamplingRequest):
         return self.max_completion_tokens or self.max_tokens
 
 
+def _refuse_long_text(text: str, tokenizer: ChatTokenizer, length: int) -> None:
+    """Count in pieces: encoding takes hundreds of bytes for each character, and cannot be stopped."""
+    if len(text) <= _PIECE_CHARACTERS:
+        return
+    tokens = 0
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        # A cut may split a token into a few, and 1% of a piece allows for that.
+        tokens += len(tokenizer.encode(text[start : start + _PIECE_CHARACTERS])) - _PIECE_CHARACTERS // 100
+        if tokens > length:
+            raise _too_long(f"over {tokens}", length)
+
+
+def _too_long(tokens: int | str, length: int) -> ApiError:
+    message = (
+        f"The prompt has {tokens} tokens, which leaves no room for a completion: "
+        f"the maximum context length is {length}."
+    )
+    return ApiError(400, message, param="prompt", code="context_length_exceeded")
+
+
 def _checked(prompt: list[int], model: LoadedModel) -> tuple[int, ...]:
     if not prompt:
         raise ApiError(400, "The prompt is empty.", param="prompt")
     if len(prompt) >= model.max_model_len:
-        message = (
-            f"The prompt has {len(prompt)} tokens, which leaves no room for a completion: "
-            f"the maximum context length is {model.max_model_len}."
-        )
-        raise ApiError(400, message, param="prompt", code="context_length_exceeded")
+        raise _too_long(len(prompt), model.max_model_len)
     if min(prompt) < 0 or max(prompt) >= model.vocabulary_size:
         raise ApiError(400, f"Token ids must be from 0 to {model.vocabulary_size - 1}.", param="prompt")
     return tuple(prompt)

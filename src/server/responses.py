@@ -1,9 +1,11 @@
 """Pieces of completions, in the shapes of OpenAI's API with vLLM's token id fields."""
 
+import json
 import time
 import uuid
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from ..model.tokenizer import ChatTokenizer
@@ -12,6 +14,8 @@ from .engine.sampling import Token
 from .requests import ChatRequest, SamplingRequest
 
 Json = dict[str, Any]
+
+_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 class Reply:
@@ -24,7 +28,8 @@ class Reply:
         model: str,
         tokenizer: ChatTokenizer,
     ) -> None:
-        self._request, self._orders, self._tokenizer = request, orders, tokenizer
+        self._request, self._orders = request, orders
+        self._decode = cache(lambda token: tokenizer.decode([token], skip_special_tokens=False))
         self._chat = isinstance(request, ChatRequest)
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: Json = {
@@ -36,22 +41,26 @@ class Reply:
         self._tokens_sent: Counter[int] = Counter()
         self._characters_sent: Counter[int] = Counter()
 
-    def whole(self, chunks: Sequence[OutputChunk]) -> Json:
-        body = self._body(sorted(chunks, key=lambda chunk: chunk.index))
-        return {**body, "usage": self._usage()}
+    def whole(self, chunks: Sequence[OutputChunk]) -> str:
+        """As JSON text, a choice at a time: one call for all would hold up every other thread."""
+        head = self._head_of(chunks[0])
+        choices = ",".join(
+            _dump(self._choice(chunk)) for chunk in sorted(chunks, key=lambda chunk: chunk.index)
+        )
+        return f'{_dump(head)[:-1]},"choices":[{choices}],"usage":{_dump(self._usage())}}}'
 
     def chunk(self, chunk: OutputChunk) -> Json:
-        return self._body([chunk])
+        return {**self._head_of(chunk), "choices": [self._choice(chunk)]}
 
     def usage_chunk(self) -> Json:
         return {**self._head, "choices": [], "usage": self._usage()}
 
-    def _body(self, chunks: Sequence[OutputChunk]) -> Json:
-        self._head["weight_version"] = chunks[0].weight_version
+    def _head_of(self, chunk: OutputChunk) -> Json:
+        self._head["weight_version"] = chunk.weight_version
         body = dict(self._head)
         if self._chat and self._request.return_token_ids and not self._tokens_sent:
             body["prompt_token_ids"] = self._orders[0].prompt
-        return {**body, "choices": [self._choice(chunk) for chunk in chunks]}
+        return body
 
     def _choice(self, chunk: OutputChunk) -> Json:
         first = chunk.index not in self._tokens_sent
@@ -103,7 +112,7 @@ class Reply:
         }
 
     def _text(self, token: Token) -> str:
-        return self._tokenizer.decode([token.id], skip_special_tokens=False)
+        return self._decode(token.id)
 
     def _usage(self) -> Json:
         prompt = sum(len(order.prompt) for order in self._orders[:: self._request.n])

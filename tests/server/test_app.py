@@ -1,6 +1,7 @@
 import contextlib
 import http.client
 import json
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from rl.orchestrator.clients.connection import completion_request
 from rl.server.engine.engine import Engine
+from rl.server.limits import Limits
+from rl.server.requests import CompletionRequest
 from tests.support.models import build_model
 from tests.support.server import running_server
 
@@ -315,3 +319,82 @@ def test_a_dead_engine_fails_requests_and_the_health_check(tiny_model):
         for path, body in [("/v1/completions", {"prompt": "a"})] * 2 + [("/health", None)]:
             status, reply = served.call(path, body)
             assert (status, reply["error"]["message"]) == (503, "The engine failed: the device is lost")
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ({"prompt": "a" * 8_000_000}, 413, "limit of 4,210,688 bytes"),
+        ({"prompt": "a" * 4_000_000}, 400, "maximum context length is 512"),
+        ({"messages": [{"role": "user", "content": "a" * 4_000_000}]}, 400, "maximum context length is 512"),
+        ({"prompt": ["a"] * 500, "n": 1024}, 400, "512,000 sequences"),
+        ({"prompt": "a", "n": 1024, "max_tokens": 500, "logprobs": 20}, 400, "over 4,194,304 tokens"),
+    ],
+    ids=["body", "text", "chat", "sequences", "reply"],
+)
+def test_a_request_past_a_limit_is_refused_before_its_work_is_done(server, monkeypatch, body, status, words):
+    encoded, encode = [], server.engine.tokenizer.encode
+    monkeypatch.setattr(
+        server.engine.tokenizer,
+        "encode",
+        lambda text, **keys: encoded.append(len(text)) or encode(text, **keys),
+    )
+    monkeypatch.delattr(Engine, "submit")
+    got, reply = server.call("/v1/chat/completions" if "messages" in body else "/v1/completions", body)
+    assert (got, words in reply["error"]["message"]) == (status, True), reply
+    assert sum(encoded) < 20_000
+
+
+def test_a_body_of_unstated_length_has_the_same_limit_and_a_deadline(server, monkeypatch):
+    with server.connect() as connection:
+        connection.request("POST", "/v1/completions", iter([b" " * 1_000_000] * 5))
+        assert connection.getresponse().status == 413
+    monkeypatch.setattr("rl.server.app.BODY_SECONDS", 0.01)
+    with server.connect() as connection:
+        connection.request("POST", "/v1/completions", b"{", {"Content-Length": "2"})
+        assert connection.getresponse().status == 408
+
+
+def test_health_answers_while_a_large_body_is_read(server, monkeypatch):
+    health = []
+
+    def encode(text, **keys):
+        health.append(server.call("/health")[0])
+        return [1]
+
+    monkeypatch.setattr(server.engine.tokenizer, "encode", encode)
+    server.complete(prompt="a" * 20_000)
+    assert set(health) == {200}
+
+
+def test_a_client_with_a_full_queue_is_refused_and_others_are_not(tiny_model, monkeypatch):
+    monkeypatch.setattr("rl.server.app.SEQUENCES_PER_CLIENT", 4)
+    body, jobs = {"prompt": "a", "n": 3, "max_tokens": 1}, queue.Queue()
+    with serving(tiny_model) as server, ThreadPoolExecutor() as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(server.engine, "submit", jobs.put)
+            waiting = pool.submit(server.call, "/v1/completions", body, "greedy")
+            job = jobs.get(timeout=60)
+        assert [server.call("/v1/completions", body, key)[0] for key in ("greedy", "other")] == [429, 200]
+        # The run presents the token, and is served whatever it and the others hold.
+        assert server.call("/v1/completions", body | {"n": 9}, "test-token")[0] == 200
+        server.engine.submit(job)
+        assert waiting.result(60)[0] == 200
+        for _ in range(3):  # A stream gives back what it held.
+            list(server.client.completions.create(model=server.name, **body, stream=True))
+
+
+@pytest.mark.parametrize("length", [2048, 32768, 262144, 2**20])
+def test_the_limits_are_clear_of_what_a_run_sends_at_full_length(length):
+    limits = Limits(length)
+    size = len(json.dumps(completion_request([262143] * length, seed=2**63, temperature=1, max_tokens=1)))
+    assert 3 * size < limits.body_bytes
+    assert 64 * length <= limits.tokens_per_request
+
+
+def test_a_text_that_just_fits_is_not_refused_for_being_counted_in_pieces(tmp_path):
+    text = "<|start|>" * 8000
+    with serving(build_model(tmp_path, max_position_embeddings=8001)) as server:
+        body = CompletionRequest(prompt=text)
+        (order,) = body.orders(server.engine.tokenizer, server.engine.model)
+    assert (len(order.prompt), order.max_tokens) == (8000, 1)

@@ -79,6 +79,8 @@ class _Schedule:
 
 
 class BatchedRunner:
+    interleaves = True
+
     def __init__(self, model: BlockModel, blocks: int) -> None:
         self._model = model
         self._store = BlockStore(blocks)

@@ -1,12 +1,10 @@
-"""The thread that owns the model. It takes requests and weight updates in the order of their arrival."""
+"""The thread that owns the model. It serves requests and weight updates as the scheduler orders them."""
 
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +15,10 @@ from ...core.memory import return_freed_memory
 from ...model.tokenizer import load_tokenizer
 from ..config import InferenceConfig
 from ..errors import ApiError
-from .generation import Generation, OutputChunk, SequenceRequest
+from .generation import Generation
 from .runner import Context, Prediction
 from .sampling import Distribution, SamplingParams
+from .scheduler import Choice, Command, Job, Scheduler
 from .startup import LoadedModel, load_runner
 
 logger = logging.getLogger(__name__)
@@ -28,49 +27,6 @@ logger = logging.getLogger(__name__)
 _BURST_GAP_SECONDS = 0.005
 _BURST_SECONDS = 0.05
 _STOP_SECONDS = 30.0
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """One request. The engine's thread calls `deliver` with its chunks, or last of all with an error."""
-
-    orders: Sequence[SequenceRequest]
-    deliver: Callable[[OutputChunk | ApiError], None]
-    stream: bool = False
-    weight_version: str | None = None
-    cancelled: threading.Event = field(default_factory=threading.Event)
-
-    def fail(self, error: ApiError) -> None:
-        if not self.cancelled.is_set():
-            self.cancelled.set()
-            self.deliver(error)
-
-
-@dataclass(frozen=True)
-class _Command:
-    """Runs while no sequence does. It raises `ApiError` only if it has changed nothing."""
-
-    run: Callable[[], None]
-    done: Future[None]
-
-    def fail(self, error: ApiError) -> None:
-        if not self.done.done():
-            self.done.set_exception(error)
-
-
-@dataclass(frozen=True)
-class _Choice:
-    job: Job
-    index: int
-
-    def fail(self, error: ApiError) -> None:
-        self.job.fail(error)
-
-
-@dataclass(frozen=True)
-class _Running:
-    job: Job
-    generation: Generation
 
 
 class Engine:
@@ -83,15 +39,15 @@ class Engine:
         self._folder: Path | None = None
         self._is_asleep = False
         self._changed = threading.Condition()
-        self._queue: deque[_Choice | _Command] = deque()
-        self._running: dict[Context, _Running] = {}
+        self._arrivals: list[Job | Command] = []
+        self._running: dict[Context, tuple[Choice, Generation]] = {}
         loaded: Future[LoadedModel] = Future()
         self._thread = threading.Thread(target=self._main, args=(path, loaded), name="engine", daemon=True)
         self._thread.start()
         self.model = loaded.result()
 
     def submit(self, job: Job) -> None:
-        self._enqueue([_Choice(job, index) for index in range(len(job.orders))])
+        self._enqueue(job)
 
     def update_weights(self, folder: Path, version: str) -> Future[None]:
         """Earlier requests finish on the old weights, and later ones wait for the new."""
@@ -108,17 +64,17 @@ class Engine:
         self._thread.join(_STOP_SECONDS)
 
     def _schedule(self, run: Callable[[], None]) -> Future[None]:
-        task = _Command(run, Future())
+        task = Command(run, Future())
         task.done.set_running_or_notify_cancel()
-        self._enqueue([task])
+        self._enqueue(task)
         return task.done
 
-    def _enqueue(self, work: Sequence[_Choice | _Command]) -> None:
+    def _enqueue(self, work: Job | Command) -> None:
         with self._changed:
             if self.failure is not None:
-                work[0].fail(self.failure)
+                work.fail(self.failure)
                 return
-            self._queue.extend(work)
+            self._arrivals.append(work)
             self._changed.notify()
 
     @torch.inference_mode()
@@ -131,6 +87,10 @@ class Engine:
         except BaseException as error:
             loaded.set_exception(error)
             return
+        self._scheduler = Scheduler(
+            self._config.max_sequences if self.model.runner.interleaves else 1,
+            may_pause=self.model.runner.interleaves,
+        )
         loaded.set_result(self.model)
         try:
             while self._wait_for_work():
@@ -143,27 +103,30 @@ class Engine:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            if not self._running and not self._queue:
-                self._changed.wait_for(lambda: self._queue or self.failure)
+            if not self._scheduler and not self._arrivals:
+                self._changed.wait_for(lambda: self._arrivals or self.failure)
                 deadline = time.monotonic() + _BURST_SECONDS
                 while time.monotonic() < deadline and self._changed.wait(_BURST_GAP_SECONDS):
                     pass
-            return self.failure is None
+            arrivals, self._arrivals = self._arrivals, []
+        for work in arrivals:
+            self._scheduler.add(work)
+        return self.failure is None
 
     def _admit(self) -> None:
-        for context in [context for context, entry in self._running.items() if entry.job.cancelled.is_set()]:
-            self._end(context)
-        while self._queue and len(self._running) < self._config.max_sequences:
-            work = self._queue[0]
-            if isinstance(work, _Choice):
-                self._start(work)
-            elif self._running:
-                return
-            else:
-                self._perform(work)
-            self._queue.popleft()
+        self._set_aside(self._scheduler.drop_cancelled())
+        if (command := self._scheduler.take_command()) is not None:
+            self._perform(command)
+        self._set_aside(self._scheduler.fill())
+        started = [(choice, choice.generation or self._start(choice)) for choice in self._scheduler.running]
+        self._running = {each.context: (choice, each) for choice, each in started if each is not None}
 
-    def _start(self, choice: _Choice) -> None:
+    def _set_aside(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            if choice.generation is not None:
+                self.model.runner.forget(choice.generation.context)
+
+    def _start(self, choice: Choice) -> Generation | None:
         job = choice.job
         if job.weight_version not in (None, self.weight_version):
             held = "its starting weights" if self.weight_version is None else f"version {self.weight_version}"
@@ -172,15 +135,18 @@ class Engine:
         if not job.cancelled.is_set():
             if self._is_asleep and self._folder is not None:
                 self._load(self.model.reader.read(self._folder))
-            generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
-            self._running[generation.context] = _Running(job, generation)
+            choice.generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
+        return choice.generation
 
-    def _perform(self, task: _Command) -> None:
+    def _perform(self, task: Command) -> None:
         # Only after `run` has returned, so that files are unmapped before the caller may delete them.
         try:
             task.run()
         except ApiError as error:
             task.fail(error.with_traceback(None))
+        except BaseException:
+            self._arrivals.append(task)  # So that it fails with everything else.
+            raise
         else:
             task.done.set_result(None)
 
@@ -219,36 +185,31 @@ class Engine:
         for prediction in predictions:
             distributions: dict[SamplingParams, Distribution] = {}
             for context in prediction.contexts:
-                entry = self._running[context]
-                sampling = entry.generation.order.sampling
+                choice, generation = self._running[context]
+                sampling = generation.order.sampling
                 try:
                     if sampling not in distributions:
                         distributions[sampling] = Distribution(prediction.logits, sampling)
                 except FloatingPointError as error:
-                    entry.job.fail(ApiError(500, str(error)))
-                if entry.job.cancelled.is_set():
+                    choice.job.fail(ApiError(500, str(error)))
+                if choice.job.cancelled.is_set():
                     self._end(context)
                 else:
-                    self._advance(entry, distributions[sampling])
+                    self._advance(choice.job, generation, distributions[sampling])
 
-    def _advance(self, entry: _Running, distribution: Distribution) -> None:
-        generation = entry.generation
+    def _advance(self, job: Job, generation: Generation, distribution: Distribution) -> None:
         generation.advance(distribution)
         if generation.finish_reason:
             self._end(generation.context)
-        if generation.finish_reason or entry.job.stream:
-            entry.job.deliver(generation.take_chunk(self.weight_version))
+        if generation.finish_reason or job.stream:
+            job.deliver(generation.take_chunk(self.weight_version))
 
     def _end(self, context: Context) -> None:
-        del self._running[context]
+        self._scheduler.finish(self._running.pop(context)[0])
         self.model.runner.forget(context)
 
     def _fail_everything(self) -> None:
         with self._changed:
             assert self.failure is not None
-            for entry in self._running.values():
-                entry.job.fail(self.failure)
-            for work in self._queue:
+            for work in [*self._scheduler.unfinished(), *self._arrivals]:
                 work.fail(self.failure)
-            self._running.clear()
-            self._queue.clear()

@@ -16,6 +16,8 @@ _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class PlainRunner:
+    interleaves = False
+
     def __init__(self, model: PreTrainedModel, *, carry_state: bool) -> None:
         self._model = model
         self._carry_state = carry_state

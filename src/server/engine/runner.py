@@ -24,6 +24,8 @@ class Prediction:
 
 class Runner(Protocol):
     tokens_computed: int
+    interleaves: bool
+    """Whether sequences run side by side, and one may be forgotten and taken up again to the same bits."""
 
     def recall(self, contexts: Sequence[Context]) -> list[Prediction]:
         """The predictions that are known without running the model."""
@@ -32,7 +34,7 @@ class Runner(Protocol):
         """Do a bounded amount of work, for the earliest contexts first. Some may get no prediction yet."""
 
     def forget(self, context: Context) -> None:
-        """The context has ended."""
+        """The context has ended, or is paused."""
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Copy in new weights, while no context is open, and drop all that the old ones computed."""

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import queue
 import random
 from dataclasses import replace
@@ -11,9 +12,10 @@ from rl.core.errors import UserError
 from rl.server.config import InferenceConfig
 from rl.server.engine import batched, layers
 from rl.server.engine.batched import BatchedRunner
-from rl.server.engine.engine import Engine, Job
+from rl.server.engine.engine import Engine
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
+from rl.server.engine.scheduler import Job
 from rl.server.errors import ApiError
 from tests.support.models import ARCHITECTURES, build_model
 
@@ -267,3 +269,25 @@ def test_a_failure_while_copying_weights_stops_the_engine_rather_than_mix_versio
 def test_impossible_settings_are_refused_at_the_start(tiny_model, config, message):
     with pytest.raises(UserError, match=message):
         Engine(tiny_model, InferenceConfig(**config))
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_another_client_is_served_in_the_middle_of_a_large_request_and_changes_no_bit(tmp_path, name):
+    path = build(tmp_path, name)
+    large = [SequenceRequest(prompt(70), seed, 12) for seed in range(6)]
+    small, chunks, count = SequenceRequest(prompt(9, seed=1), 9, 2), queue.Queue(), itertools.count()
+
+    def deliver(chunk):
+        chunks.put(("large", chunk))
+        if next(count) == 6:
+            engine.submit(Job([small], lambda chunk: chunks.put(("small", chunk)), client="other"))
+
+    with start(path, max_sequences=2) as engine:
+        alone = sample_cold_and_alone(engine, path, [*large, small])
+        engine.submit(Job(large, deliver, stream=True))
+        seen = [chunks.get(timeout=60) for _ in range(6 * 12 + 1)]
+    place = [sender for sender, _ in seen].index("small")
+    # A model that cannot be batched first finishes the sequence that it has begun.
+    assert sum(bool(chunk.finish_reason) for _, chunk in seen[:place]) == (name == "mamba")
+    assert seen.pop(place)[1].tokens == alone.pop()
+    assert [tuple(each.tokens[0] for _, each in seen if each.index == index) for index in range(6)] == alone
