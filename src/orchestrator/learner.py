@@ -1,7 +1,6 @@
 """The trainer as the event loop sees it: steps that run beside sampling, and weights for the server."""
 
 import shutil
-import threading
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
@@ -51,7 +50,6 @@ class Learner:
         self._thread = JobThread("trainer")
         # Parts of torch keep the count for each thread, and the bits of a sum depend on it.
         self._thread.submit(lambda: torch.set_num_threads(threads))
-        self._cancelled = threading.Event()
         self._published: int | None = None
         self._folders: set[Path] = set()
         self.after_publishing: Callable[[], Awaitable[None]] | None = None
@@ -67,7 +65,7 @@ class Learner:
     def start_step(self, batch: Batch) -> Future[dict[str, float]]:
         def train() -> dict[str, float]:
             started = time.perf_counter()
-            metrics = self._trainer.step(batch.samples, batch.step, self._cancelled)
+            metrics = self._trainer.step(batch.samples, batch.step)
             if self._is_long_turn(batch):
                 self._trainer.release_memory()
             return {**metrics, "time/train": time.perf_counter() - started}
@@ -75,7 +73,7 @@ class Learner:
         return self._thread.submit(train)
 
     def cancel_step(self) -> None:
-        self._cancelled.set()
+        self._trainer.cancelled.set()
 
     async def finish_step(self, step: Future[dict[str, float]]) -> dict[str, float] | None:
         """The step's metrics, or None if it was cancelled before it changed anything."""

@@ -177,7 +177,8 @@ class Builder:
 
     async def _offline(self, task: Task, tokenizer: ChatTokenizer) -> OfflineSource:
         config = self.plan.config
-        source = OfflineSource(config.orchestrator, uses_rewards=config.algorithm == "ilql", seed=config.seed)
+        uses_rewards = config.method.source == "scored_examples"
+        source = OfflineSource(config.orchestrator, uses_rewards=uses_rewards, seed=config.seed)
         if self.plan.resume is None or self.plan.ckpt.skip_buffer:
             await source.fill(task, tokenizer)
         return source
@@ -196,7 +197,7 @@ class Builder:
             sampling.sampler,
             seed=config.seed,
             async_level=config.async_level,
-            algorithm=config.algorithm,
+            advantage=config.advantage,
         )
         if isinstance(queue, BatchStream):
             self.cleanup.push_async_callback(queue.close)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from ..core.config import flag_name
 from ..core.errors import UserError
+from ..trainer.algorithms import ALGORITHMS
 from .config import LogConfig, RunConfig
 from .dump import saved_table, to_toml
 from .ranks import check_workers
@@ -50,10 +51,10 @@ def check_algorithm(config: RunConfig) -> None:
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
     offline = config.orchestrator.offline
-    if config.algorithm == "ilql" and offline is None:
+    if config.method.source == "scored_examples" and offline is None:
         raise UserError(
-            "--algorithm ilql learns from scored samples. Give --orchestrator.offline.data: a run's folder, "
-            "or a table with prompt, completion and reward columns."
+            f"--algorithm {config.algorithm} learns from scored samples. Give --orchestrator.offline.data: "
+            "a run's folder, or a table with prompt, completion and reward columns."
         )
     if offline and Path(offline.data).expanduser().resolve().is_relative_to(config.output_dir.resolve()):
         raise UserError(
@@ -67,7 +68,7 @@ def check_algorithm(config: RunConfig) -> None:
 
 
 def check_server_kinds(config: RunConfig, kinds: Iterable[str]) -> None:
-    if config.algorithm == "ilql" and (other := next((kind for kind in kinds if kind != "rl"), None)):
+    if config.method.decodes_with_heads and (other := next((kind for kind in kinds if kind != "rl"), None)):
         raise UserError(
             f"{other} cannot decode with ILQL's heads, so it would evaluate plain imitation. "
             "Use the embedded server or `rl serve`, or pass --no-eval."
@@ -75,21 +76,18 @@ def check_server_kinds(config: RunConfig, kinds: Iterable[str]) -> None:
 
 
 def _ignored_keys(config: RunConfig) -> Iterator[tuple[str, str]]:
-    algorithm, settings = config.algorithm, config.orchestrator
-    for owner in ("ppo", "ilql"):
-        if algorithm != owner:
-            yield f"trainer.{owner}", f"it is for --algorithm {owner}"
+    settings = config.orchestrator
+    for name, other in ALGORITHMS.items():
+        if other.table not in (None, config.method.table):
+            yield f"trainer.{other.table}", f"it is for --algorithm {name}"
     if not config.is_offline:
-        yield "orchestrator.offline", "it is for --algorithm sft or ilql"
-    if algorithm == "rloo" and settings.advantage_type != "rloo":
-        yield "orchestrator.advantage_type", "its baseline is the mean of the other rollouts"
-    if algorithm == "ppo":
-        yield "orchestrator.advantage_type", "its baseline is the value head"
-        for name in ("type", *type(config.trainer.loss).model_fields):
-            if name != "entropy_coef":
-                yield f"trainer.loss.{name}", "its clip and its KL penalty are set in [trainer.ppo]"
+        offline = (name for name, other in ALGORITHMS.items() if other.source != "rollouts")
+        yield "orchestrator.offline", f"it is for --algorithm {' or '.join(offline)}"
+    for key, reason in config.method.ignores.items():
+        # Naming the algorithm's own advantage changes nothing.
+        if key != "orchestrator.advantage_type" or settings.advantage_type != config.method.advantage:
+            yield key, reason
     if config.is_offline:
-        yield "trainer.loss", "it has a loss of its own"
         if config.async_level:
             yield "async_level", "it samples no rollouts"
         yield from ((key, "it samples no rollouts") for key in _SAMPLING_KEYS)

@@ -9,7 +9,8 @@ from ..core.config import Config, ModelConfig
 from ..orchestrator.checkpoint.config import CheckpointConfig
 from ..orchestrator.config import OrchestratorConfig
 from ..server.config import EngineConfig
-from ..trainer.config import Algorithm, TrainerConfig
+from ..trainer.algorithms import ALGORITHMS, Algorithm
+from ..trainer.config import AdvantageType, AlgorithmName, TrainerConfig
 
 TABLES = ("trainer", "orchestrator", "inference")
 """Each can have a file of its own. Every other top-level key is shared, and may stand in any of them."""
@@ -47,7 +48,7 @@ class RunConfig(Config):
     async_level: int = Field(1, ge=0, description="How many batches sampling runs ahead of training.")
     output_dir: Path = Field(Path("outputs"), description="The run's folder.")
     seed: int = Field(0, ge=0, description="Every random choice of the run follows from this.")
-    algorithm: Algorithm = Field("grpo", description="How the model learns.")
+    algorithm: AlgorithmName = Field("grpo", description="How the model learns.")
     log: LogConfig = Field(default_factory=LogConfig, description="Logging.")
     ckpt: CheckpointConfig | None = Field(
         None, description="Checkpoints. This, or any key of it, turns them on."
@@ -59,9 +60,18 @@ class RunConfig(Config):
     )
 
     @property
+    def method(self) -> Algorithm:
+        """The algorithm's entry in the table."""
+        return ALGORITHMS[self.algorithm]
+
+    @property
+    def advantage(self) -> AdvantageType | None:
+        return self.method.advantage and (self.orchestrator.advantage_type or self.method.advantage)
+
+    @property
     def is_offline(self) -> bool:
         """Whether the batches are examples that already exist."""
-        return self.algorithm in ("sft", "ilql")
+        return self.method.source != "rollouts"
 
     @property
     def needs_server(self) -> bool:

@@ -1,49 +1,78 @@
-"""The parts that each algorithm is made of."""
+"""The one table of algorithms. Nothing else branches on an algorithm's name."""
 
-from ..core.errors import UserError
-from ..model.heads import Decoding, Heads, ILQLHeads, ValueHead
-from ..model.scorer import Scorer
-from .batching.passes import Passes
-from .config import Algorithm, ILQLConfig, PPOConfig, TrainerConfig
-from .objectives.base import Objective
-from .objectives.ilql import ILQL
-from .objectives.policy_gradient import PolicyGradient
-from .objectives.ppo import PPO
-from .objectives.sft import SFT
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .config import AdvantageType, AlgorithmName, PPOConfig, TrainerConfig
 
 
-def choose_parts(
-    algorithm: Algorithm, config: TrainerConfig, passes: Passes, seed: int
-) -> tuple[Objective, Heads | None]:
-    """The objective, and the heads that it trains beside the model. New heads draw from torch's generator."""
-    loss, device = config.loss, passes.policy.model.device
-    match algorithm:
-        case "grpo":
-            return PolicyGradient(loss, passes), None
-        case "rloo":
-            if loss.norm_type is None:
-                # A rollout is one action: its tokens are summed, and the mean is over rollouts.
-                loss = loss.model_copy(update={"norm_type": "constant", "norm_length": 1})
-            return PolicyGradient(loss, passes), None
-        case "sft":
-            return SFT(passes), None
-        case "ppo":
-            head = ValueHead(_sizes(passes.policy, algorithm)[0]).to(device)
-            return PPO(
-                config.ppo or PPOConfig(), passes, head, entropy_coef=loss.entropy_coef, seed=seed
-            ), head
-        case "ilql":
-            ilql = config.ilql or ILQLConfig()
-            decoding = Decoding(beta=ilql.beta, top_k=ilql.top_k)
-            heads = ILQLHeads(*_sizes(passes.policy, algorithm), decoding).to(device)
-            return ILQL(ilql, passes, heads), heads
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    source: Literal["rollouts", "examples", "scored_examples"]
+    """What its batches are made of: the policy's own rollouts, or examples that already exist."""
+    advantage: AdvantageType | None = None
+    """How a group's rewards become advantages, unless the user chooses. None if it has no use for them."""
+    columns: tuple[str, ...] = ()
+    """The per-token columns that its batches come with, from `batching.segments.COLUMNS`."""
+    objective: str
+    """Its loss, as a class in `objectives/`. By name, since reading a config must not load torch."""
+    loss_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `[trainer.loss]` that hold where `norm_type` is unset."""
+    kl_coef: Callable[[TrainerConfig], float] = lambda config: config.loss.kl_coef
+    """The weight of the KL to the starting model, which is kept only if this is not 0."""
+    table: str | None = None
+    """The table under `[trainer]` that is its alone."""
+    ignores: Mapping[str, str] = field(default_factory=dict)
+    """Further keys that would have no effect, and why."""
+    decodes_with_heads: bool = False
+
+    def resumes_from(self, other: "Algorithm") -> bool:
+        """Whether a checkpoint of `other` has the heads, stores and queue that this one needs."""
+        return (self.source, self.objective) == (other.source, other.objective)
 
 
-def _sizes(policy: Scorer, algorithm: Algorithm) -> tuple[int, int]:
-    """Of the hidden state and of the vocabulary."""
-    if (linear := policy.head.linear) is None:
-        raise UserError(
-            f"--algorithm {algorithm} puts heads on the state before the model's output layer, and this "
-            "model has no plain one. Use grpo, rloo or sft."
-        )
-    return linear.in_features, linear.out_features
+_LOSS_KEYS_OUTSIDE_PPO = ("type", "norm_type", "norm_length", "kl_coef", "clip_ratio")
+
+ALGORITHMS: Mapping[AlgorithmName, Algorithm] = {
+    "grpo": Algorithm(
+        source="rollouts",
+        advantage="grpo",
+        columns=("sampler_logprobs", "advantages"),
+        objective="policy_gradient:PolicyGradient",
+    ),
+    "rloo": Algorithm(
+        source="rollouts",
+        advantage="rloo",
+        columns=("sampler_logprobs", "advantages"),
+        objective="policy_gradient:PolicyGradient",
+        # A rollout is one action: its tokens are summed, and the mean is over rollouts.
+        loss_defaults={"norm_type": "constant", "norm_length": 1},
+        ignores={"orchestrator.advantage_type": "its baseline is the mean of the other rollouts"},
+    ),
+    "ppo": Algorithm(
+        source="rollouts",
+        columns=("sampler_logprobs", "rewards"),
+        objective="ppo:PPO",
+        kl_coef=lambda config: (config.ppo or PPOConfig()).kl_coef,
+        table="ppo",
+        ignores={
+            "orchestrator.advantage_type": "its baseline is the value head",
+            **{
+                f"trainer.loss.{name}": "its clip and its KL penalty are set in [trainer.ppo]"
+                for name in _LOSS_KEYS_OUTSIDE_PPO
+            },
+        },
+    ),
+    "ilql": Algorithm(
+        source="scored_examples",
+        columns=("standardised_rewards",),
+        objective="ilql:ILQL",
+        table="ilql",
+        ignores={"trainer.loss": "it has a loss of its own"},
+        decodes_with_heads=True,
+    ),
+    "sft": Algorithm(
+        source="examples", objective="sft:SFT", ignores={"trainer.loss": "it has a loss of its own"}
+    ),
+}

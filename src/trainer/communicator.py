@@ -1,4 +1,4 @@
-"""The processes that train one model together. This is the team of one, whose every exchange is free."""
+"""The processes that train one model together. Alone, every exchange is free."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,20 +18,20 @@ class Communicator:
     """Every rank must make the same calls in the same order."""
 
     rank = 0
-    size = 1
+    world_size = 1
     shards = False
 
     def device(self, name: str) -> torch.device:
         return pick_device(name)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, by rank. It travels as JSON, so a tuple may come back as a list."""
         return [value]
 
     def place(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
         """Shard `model` onto `device`, to compute in `dtype`. Alone, it was loaded there."""
 
-    def add_up(self, gradients: Sequence[Tensor]) -> None:
+    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         """Sum over the ranks, in place, the gradients of parameters that each of them holds whole."""
 
     def copy_share(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

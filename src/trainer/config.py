@@ -9,7 +9,7 @@ from ..core.config import Config
 from ..core.errors import UserError
 from ..model.adapter_config import LoraConfig
 
-Algorithm = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
+AlgorithmName = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
 
 AdvantageType = Literal["grpo", "drgrpo", "drgrpo-negclipped", "rloo", "opo"]
 
@@ -165,10 +165,6 @@ class TrainerConfig(Config):
     lora: LoraConfig | None = Field(None, description="Train a LoRA adapter. Any key of it turns it on.")
     ppo: PPOConfig | None = Field(None, description="For --algorithm ppo.")
     ilql: ILQLConfig | None = Field(None, description="For --algorithm ilql.")
-
-    def kl_coef(self, algorithm: Algorithm) -> float:
-        """The weight of the KL to the starting model, wherever the algorithm takes it from."""
-        return (self.ppo or PPOConfig()).kl_coef if algorithm == "ppo" else self.loss.kl_coef
 
     @field_validator("optim", "scheduler", "loss", mode="before")
     @classmethod

@@ -33,16 +33,16 @@ class TrainedModel:
         config: TrainerConfig,
         source: ModelSource,
         seed: int,
-        team: Communicator,
+        communicator: Communicator,
         *,
         needs_reference: bool,
     ) -> None:
-        self._source, self._team = source, team
+        self._source, self._communicator = source, communicator
         self._tokenizer = ChatTokenizer.load(source.path)
-        self._device = team.device(config.device)
+        self._device = communicator.device(config.device)
         self._dtype = _compute_dtype(config.dtype, self._device)
         # A model that is to be sharded may not fit on one GPU.
-        device = torch.device("cpu") if team.shards else self._device
+        device = torch.device("cpu") if communicator.shards else self._device
         self._adapter = None if config.lora is None else Adapter(config.lora, source, device, seed)
         self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
@@ -72,20 +72,21 @@ class TrainedModel:
     def hand_over(self, folder: Path) -> None:
         """What an inference server needs."""
         if self._adapter is None:
-            self._team.write_weights(self.language_model, folder)
+            self._communicator.write_weights(self.language_model, folder)
         for write in self._snapshot_extras():
             write(folder)
 
     def save(self, folder: Path) -> None:
         """A folder for `from_pretrained`, which can start another run."""
         self.hand_over(folder)
-        self._tokenizer.save(folder)
+        if self._communicator.rank == 0:
+            self._tokenizer.save(folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         """Copy the weights now. The result writes a checkpoint's `model/`."""
-        writers = [] if self._adapter else [self._team.snapshot_model(self.language_model)]
+        writers = [] if self._adapter else [self._communicator.snapshot_model(self.language_model)]
         writers += self._snapshot_extras()
-        if self._team.rank == 0:
+        if self._communicator.rank == 0:
             writers.append(self._tokenizer.save)
 
         def write(folder: Path) -> None:
@@ -104,7 +105,7 @@ class TrainedModel:
 
     def _snapshot_extras(self) -> list[Callable[[Path], None]]:
         """Every rank holds these whole, and the first writes them."""
-        extras = (self._adapter, self._heads) if self._team.rank == 0 else ()
+        extras = (self._adapter, self._heads) if self._communicator.rank == 0 else ()
         return [extra.snapshot() for extra in extras if extra is not None]
 
     def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
@@ -115,12 +116,12 @@ class TrainedModel:
         return lambda: nullcontext(reference)
 
     def _place(self, scorer: Scorer) -> Scorer:
-        self._team.place(scorer.model, self._device, self._dtype)
+        self._communicator.place(scorer.model, self._device, self._dtype)
         speed_up_linears(scorer.model, but=scorer.head.linear)
         if self._device.type == "cpu" and self._dtype == torch.float32:
             fuse_layers(scorer.model)
         scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
-        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._team.shards)
+        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._communicator.shards)
         if scorer.is_sharded:
             # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
             with torch.no_grad():

@@ -23,10 +23,13 @@ class Optimizer:
     """Only the running averages are state. Every hyper-parameter comes from the config, also on a resume."""
 
     def __init__(
-        self, config: OptimizerConfig, parameters: Mapping[str, nn.Parameter], team: Communicator = ALONE
+        self,
+        config: OptimizerConfig,
+        parameters: Mapping[str, nn.Parameter],
+        communicator: Communicator = ALONE,
     ) -> None:
         """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel."""
-        self._config, self._team = config, team
+        self._config, self._communicator = config, communicator
         self._state: dict[str, Tensor] = {}
         self._whole: list[Tensor] = []
         self._shard_gradients: list[Tensor] = []
@@ -66,10 +69,10 @@ class Optimizer:
     def finish_gradient(self) -> float:
         """Sum what FSDP has not summed over the ranks, and return the whole gradient's norm."""
         gradients = [_dense_gradient(parameter) for parameter in self._whole]
-        self._team.add_up(gradients)
+        self._communicator.all_reduce(gradients)
         # Rank 0's figure for what all hold, so that hosts which round differently still decide alike.
-        whole = _norm(gradients) if self._team.rank == 0 else 0.0
-        norms = self._team.gather(math.hypot(whole, _norm(self._shard_gradients)))
+        whole = _norm(gradients) if self._communicator.rank == 0 else 0.0
+        norms = self._communicator.all_gather(math.hypot(whole, _norm(self._shard_gradients)))
         return float(torch.tensor(math.hypot(*norms), dtype=torch.float64).float())
 
     def update(self, lr: float, gradient_norm: float) -> None:
@@ -80,14 +83,14 @@ class Optimizer:
         self._inner.step()
 
     def snapshot(self) -> Snapshot:
-        copies = self._team.copy_share(self._state)
+        copies = self._communicator.copy_share(self._state)
         write_header = json_snapshot(json.dumps({"type": self._config.type}))
 
         def write(slot: Slot) -> None:
-            if self._team.rank == 0:
+            if self._communicator.rank == 0:
                 write_header(slot)
             slot.state.mkdir(parents=True, exist_ok=True)
-            file = slot.state / self._team.file_name("optimizer")
+            file = slot.state / self._communicator.file_name("optimizer")
             # safetensors makes its files private, whatever the umask.
             file.touch()
             mode = file.stat().st_mode

@@ -1,11 +1,19 @@
-"""One batch in, one step of the policy out. The algorithm only chooses the parts."""
+"""The trainer's two verbs, `forward_backward` and `optim_step`, and the step that is made of them."""
 
+import importlib
 import json
 import logging
+import math
 import threading
 import time
-from collections.abc import Sequence
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -18,19 +26,48 @@ from ..model.devices import must_fit
 from ..model.kernels.logprobs import Targets
 from ..model.source import ModelSource
 from ..model.tree import build_rows
-from .algorithms import choose_parts
+from .algorithms import ALGORITHMS
 from .batching.packing import Packer
 from .batching.passes import Passes
-from .batching.segments import Windows
+from .batching.segments import TrainBatch, Windows, segments_of
 from .communicator import ALONE, Communicator
-from .config import Algorithm, TrainerConfig, check_schedule, learning_rate
+from .config import AlgorithmName, TrainerConfig, check_schedule, learning_rate
 from .determinism import Determinism
-from .errors import StepFailed
+from .errors import StepCancelled, StepFailed
 from .model import TrainedModel
+from .objectives.base import Objective
 from .optimizer import Optimizer
-from .updates import SKIP_REASONS, Update, apply_gradients, summarise
 
 logger = logging.getLogger(__name__)
+
+SKIP_REASONS = ("no_tokens", "no_signal", "non_finite")
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def on_every_rank(method: Method) -> Method:
+    """Rank 0's call is repeated on the others, with arguments that travel by their type hints.
+
+    Such a method must not call another.
+    """
+
+    @wraps(method)
+    def call(trainer: "Trainer", *args: Any) -> Any:
+        return trainer._dispatch(method, args)
+
+    return cast(Method, call)
+
+
+@dataclass
+class Update:
+    """Adds up the passes of one gradient, and tells what the optimizer made of it."""
+
+    trainable_tokens: int = 0
+    sums: Counter[str] = field(default_factory=Counter)
+    """The `loss`, the trained `tokens`, and the objective's metrics over those tokens."""
+    gradient_norm: float = 0.0
+    skip_reason: str | None = None
+    optimizer_seconds: float = 0.0
 
 
 class Trainer:
@@ -45,42 +82,56 @@ class Trainer:
         max_steps: int | None,
         seed: int,
         micro_batch_size: int | None,
-        algorithm: Algorithm = "grpo",
+        algorithm: AlgorithmName = "grpo",
         weights: Path | None = None,
-        team: Communicator = ALONE,
+        communicator: Communicator = ALONE,
     ) -> None:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)
+        self._algorithm = ALGORITHMS[algorithm]
+        if config.loss.norm_type is None:
+            config = config.model_copy(
+                update={"loss": config.loss.model_copy(update=self._algorithm.loss_defaults)}
+            )
         self._config, self._max_steps, self._seed = config, max_steps, seed
-        self._team = team
+        self._communicator = communicator
         self._trained = TrainedModel(
-            config, source, seed, team, needs_reference=bool(config.kl_coef(algorithm))
+            config, source, seed, communicator, needs_reference=bool(self._algorithm.kl_coef(config))
         )
         self.model = self._trained.language_model
         packer = Packer.for_model(
             self.model,
             max_tokens=config.micro_batch_tokens,
-            max_pieces=micro_batch_size,
+            max_segments=micro_batch_size,
             largest_tree=self._trained.largest_tree,
             block_nodes=self._trained.scorer.block_nodes,
         )
         if not packer.largest_tree:
             logger.info("%s cannot take a prefix tree, so it trains on plain rows.", source.name)
-        windows = Windows(config.max_seq_len, config.burn_in_len) if config.max_seq_len else None
-        passes = Passes(self._trained.scorer, self._trained.reference, packer, windows, team)
+        self._windows = Windows(config.max_seq_len, config.burn_in_len) if config.max_seq_len else None
+        self._passes = Passes(
+            self._trained.scorer, self._trained.reference, packer, communicator, self._end_if_cancelled
+        )
         if weights is not None:
             self._trained.load(weights)
         self._determinism = Determinism(self.model.device, is_wanted=config.deterministic)
+        module, _, name = self._algorithm.objective.partition(":")
+        objective_type = getattr(importlib.import_module(f".objectives.{module}", __package__), name)
         with self._determinism.repeatable(derive_seed(seed, "heads")):
-            self._objective, self.heads = choose_parts(algorithm, config, passes, seed)
+            self.objective: Objective = objective_type(config, self._passes, seed)
+        self.heads = self.objective.heads
         if self.heads is not None:
             self._trained.add_heads(self.heads)
         embedding = self.model.get_input_embeddings()
         if isinstance(embedding, nn.Embedding) and self.model.device.type == "cpu":
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
-        self._optimizer = Optimizer(config.optim, self._trained.parameters(), team)
+        self._optimizer = Optimizer(config.optim, self._trained.parameters(), communicator)
         self._determinism.rehearse(self._trial_pass)
+        self.cancelled = threading.Event()
+        """Set it, from any thread, to abandon a step that has not reached its first update."""
+        self._pending: Update | None = None
+        self._can_go_back = True
         self._skips = dict.fromkeys(SKIP_REASONS, 0)
         self._noted_long_trace = False
 
@@ -92,27 +143,91 @@ class Trainer:
     def learning_rate(self, step: int) -> float:
         return learning_rate(self._config, step, self._max_steps)
 
-    def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
+    def forward_backward(self, batch: TrainBatch, objective: Objective) -> None:
+        """Add the batch's gradient to the one that the next `optim_step` applies."""
+        if self._pending is None:
+            self._pending = Update()
+            self._optimizer.zero_gradients()
+        update = self._pending
+        update.trainable_tokens += batch.trainable_tokens
+        for micro_batch in self._passes.over(batch.segments):
+            result = objective.losses(micro_batch)
+            loss = (result.losses / objective.divisors(micro_batch, batch)).sum()
+            if micro_batch.is_filler:
+                (loss * 0).backward()
+                continue
+            loss.backward()
+            sums = {name: values.sum().item() for name, values in result.metrics.items()}
+            update.sums.update({"loss": loss.item(), "tokens": len(result.losses), **sums})
+
+    def optim_step(self, lr: float) -> Update:
+        """Apply the gradient, unless it is empty or not finite."""
+        update, self._pending = self._pending or Update(), None
+        by_rank, update.sums = self._communicator.all_gather(update.sums), Counter()
+        for sums in by_rank:
+            update.sums.update(sums)
+        if update.sums["tokens"]:
+            update.gradient_norm = self._optimizer.finish_gradient()
+        self._end_if_cancelled()
+        # Short of keeping a copy of the weights and the optimizer.
+        self._can_go_back = False
+        started, update.skip_reason = time.perf_counter(), _skip_reason(update)
+        if update.skip_reason is None:
+            self._optimizer.update(lr, update.gradient_norm)
+        update.optimizer_seconds = time.perf_counter() - started
+        return update
+
+    def step(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
         """Train on `samples`. `StepCancelled` and `StepFailed` leave the trainer as it was."""
+        batch = TrainBatch.of(segments_of(samples, self._windows, self._algorithm.columns))
+        self._note_long_traces(batch)
+        return self._train(batch, step)
+
+    @on_every_rank
+    def _train(self, batch: TrainBatch, step: int) -> dict[str, float]:
         started, lr = time.perf_counter(), self.learning_rate(step)
-        self._note_long_traces(samples)
         try:
-            updates = self._update(samples, step, lr, cancelled)
+            updates = self._update(batch, step, lr)
         except StepFailed as failure:
             # One of several ranks cannot start again by itself.
-            if self._team.shards or not self._determinism.gives_way_to(failure.__cause__):
+            if self._communicator.shards or not self._determinism.gives_way_to(failure.__cause__):
                 raise
-            updates = self._update(samples, step, lr, cancelled)
-        self._count_skips(updates, step)
-        in_optimizer = sum(update.seconds for update in updates)
+            updates = self._update(batch, step, lr)
+        for update in updates:
+            if update.skip_reason:
+                self._skips[update.skip_reason] += 1
+        in_optimizer = sum(update.optimizer_seconds for update in updates)
         return {
-            **summarise(updates),
+            **_summarise(updates, self.objective.metrics()),
+            "tokens/computed": sum(self._communicator.all_gather(self._passes.computed_tokens)),
+            "skipped": int(all(update.skip_reason for update in updates)),
             "lr": lr,
             **{f"skips/{name}": count for name, count in self._skips.items()},
             "time/gradient": time.perf_counter() - started - in_optimizer,
             "time/optimizer": in_optimizer,
         }
 
+    def _update(self, batch: TrainBatch, step: int, lr: float) -> list[Update]:
+        """Make all of a step's updates or, with `StepCancelled` or `StepFailed`, none."""
+        self._pending, self._can_go_back, self._passes.computed_tokens = None, True, 0
+        updates = []
+        try:
+            with self._determinism.repeatable(derive_seed(self._seed, "trainer", step)), torch.enable_grad():
+                for minibatch in self.objective.minibatches(batch, step):
+                    self.forward_backward(minibatch, self.objective)
+                    updates.append(self.optim_step(lr))
+                if not all(update.skip_reason for update in updates):
+                    self.objective.after_update(step)
+        except Exception as error:
+            if not self._can_go_back or isinstance(error, StepCancelled):
+                raise
+            # The failed pass's activations would otherwise stay in memory while the run saves.
+            traceback.clear_frames(error.__traceback__)
+            raise StepFailed(f"{type(error).__name__}: {error}") from error
+        _warn_if_not_finite(updates, step)
+        return updates
+
+    @on_every_rank
     @torch.no_grad()
     def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
         """The present weights' logprob of each sampled token."""
@@ -131,16 +246,18 @@ class Trainer:
         self._trained.scorer.head.drop_workspace()
         return_freed_memory()
 
+    @on_every_rank
     def write_weights(self, folder: Path) -> None:
         """The hand-over to an inference server."""
         self._trained.hand_over(folder)
 
+    @on_every_rank
     def save_model(self, folder: Path) -> None:
         """A Hugging Face folder, with the tokenizer."""
         self._trained.save(folder)
 
     def parts(self) -> dict[str, Stateful]:
-        return {"trainer": self, "optimizer": self._optimizer, **self._objective.parts()}
+        return {"trainer": self, "optimizer": self._optimizer, **self.objective.parts()}
 
     def snapshot(self) -> Snapshot:
         write_model = self._trained.snapshot()
@@ -148,7 +265,7 @@ class Trainer:
 
         def write(slot: Slot) -> None:
             write_model(slot.root / "model")
-            if self._team.rank == 0:
+            if self._communicator.rank == 0:
                 write_counters(slot)
 
         return write
@@ -158,32 +275,21 @@ class Trainer:
         self._trained.load(slot.root / "model")
         self._skips = {reason: skips.get(reason, 0) for reason in SKIP_REASONS}
 
-    def _update(
-        self, samples: Sequence[Sample], step: int, lr: float, cancelled: threading.Event
-    ) -> list[Update]:
-        with self._determinism.repeatable(derive_seed(self._seed, "trainer", step)), torch.enable_grad():
-            gradients = self._objective.gradients(samples, step, cancelled)
-            return apply_gradients(gradients, self._optimizer, self._team, lr, cancelled)
+    def _dispatch(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
+        return method(self, *args)
+
+    def _end_if_cancelled(self) -> None:
+        # All ranks or none, so that they leave a step at the same point.
+        if self._can_go_back and any(self._communicator.all_gather(self.cancelled.is_set())):
+            raise StepCancelled
 
     @torch.enable_grad()
     def _trial_pass(self) -> None:
         """Its gradient is dropped, since every update starts from zero."""
         self._trained.scorer.states(build_rows([(3, 4, 5, 6), (7, 8, 9)])).sum().backward()
 
-    def _count_skips(self, updates: Sequence[Update], step: int) -> None:
-        reasons = [update.skip_reason for update in updates if update.skip_reason]
-        for reason in reasons:
-            self._skips[reason] += 1
-        if "non_finite" in reasons:
-            logger.warning(
-                "%s was skipped: its loss or gradient is not finite. If that recurs, resume an earlier "
-                "step with a lower --trainer.optim.lr.",
-                f"Step {step}" if len(reasons) == len(updates) else f"An update of step {step}",
-            )
-
-    def _note_long_traces(self, samples: Sequence[Sample]) -> None:
-        longest = max((len(t.token_ids) for sample in samples for t in sample.rollout.traces), default=0)
-        longest = min(longest, self._config.max_seq_len or longest)
+    def _note_long_traces(self, batch: TrainBatch) -> None:
+        longest = max((len(segment.token_ids) for segment in batch.segments), default=0)
         if longest - 1 > self._config.micro_batch_tokens and not self._noted_long_trace:
             self._noted_long_trace = True
             logger.info(
@@ -192,3 +298,40 @@ class Trainer:
                 longest,
                 self._config.micro_batch_tokens,
             )
+
+
+def _skip_reason(update: Update) -> str | None:
+    if not update.trainable_tokens:
+        return "no_tokens"
+    if not update.sums["tokens"]:
+        # An update on a zero gradient would move the weights on old momentum alone, and shrink Adam's
+        # second moment, which inflates the next real update.
+        return "no_signal"
+    return (
+        None if math.isfinite(update.gradient_norm) and math.isfinite(update.sums["loss"]) else "non_finite"
+    )
+
+
+def _warn_if_not_finite(updates: Sequence[Update], step: int) -> None:
+    if any(update.skip_reason == "non_finite" for update in updates):
+        is_whole = all(update.skip_reason for update in updates)
+        what = f"Step {step}" if is_whole else f"An update of step {step}"
+        logger.warning("%s was skipped: its loss or gradient is not finite.", what)
+
+
+def _summarise(updates: Sequence[Update], of_the_step: dict[str, float]) -> dict[str, float]:
+    """Token counts are sums over the updates, and the other figures are means of the finite ones."""
+    found = defaultdict(list, {name: [value] for name, value in of_the_step.items()})
+    for update in updates:
+        sums = update.sums
+        means = {name: total / sums["tokens"] for name, total in sums.items() if name != "tokens"}
+        for name, value in {**means, "loss": sums["loss"], "grad_norm": update.gradient_norm}.items():
+            found[name].append(value)
+    finite = {name: list(filter(math.isfinite, values)) for name, values in found.items()}
+    return {
+        "loss": 0.0,
+        "grad_norm": 0.0,
+        **{name: fmean(values) for name, values in finite.items() if values},
+        "tokens/trainable": sum(update.trainable_tokens for update in updates),
+        "tokens/trained": sum(update.sums["tokens"] for update in updates),
+    }

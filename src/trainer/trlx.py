@@ -1,4 +1,4 @@
-"""Bounded stores of token-level experience, which can be saved and restored."""
+"""The classes that `rl` exports under trlX's names: pipelines, and stores that can be saved."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -111,6 +111,11 @@ class ILQLElement:
         rewards[-1], dones[-1] = reward, 0
         return cls(input_ids, _all_true(input_ids), rewards, states, states[:-1], dones, label)
 
+    def trace(self) -> Trace:
+        trainable = torch.zeros_like(self.input_ids, dtype=torch.bool)
+        trainable[self.actions_ixs + 1] = True
+        return Trace(tuple(self.input_ids.tolist()), tuple(trainable.tolist()), (0.0,) * len(trainable))
+
 
 @dataclass(frozen=True, eq=False)
 class ILQLBatch:
@@ -135,12 +140,6 @@ class ILQLBatch:
             dones=pad([element.dones for element in elements]),
             labels=tuple(element.label for element in elements),
         )
-
-    def trace(self, row: int) -> Trace:
-        token_ids = self.input_ids[row][self.attention_mask[row].bool()]
-        trainable = torch.zeros_like(token_ids, dtype=torch.bool)
-        trainable[self.actions_ixs[row][self.dones[row, :-1].bool()] + 1] = True
-        return Trace(tuple(token_ids.tolist()), tuple(trainable.tolist()), (0.0,) * len(token_ids))
 
 
 def pad(rows: list[Tensor], value: int = 0, *, left: bool = False) -> Tensor:

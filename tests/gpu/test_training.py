@@ -122,14 +122,14 @@ def test_a_model_with_an_unordered_operation_trains_and_the_run_says_so(
 
 
 @pytest.fixture(scope="module")
-def team_of_one(tmp_path_factory):
+def one_rank(tmp_path_factory):
     """NCCL takes one rank a GPU, so this is as much of FSDP2 as one GPU can show."""
-    seat = RankInfo(0, 1, 0, tmp_path_factory.mktemp("team") / "store")
+    rank_info = RankInfo(0, 1, 0, tmp_path_factory.mktemp("leader") / "store")
     with pytest.MonkeyPatch.context() as patch:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             patch.setenv(name, "lo")
-        init_process_groups(seat)
-        yield FSDPCommunicator(seat, "cuda")
+        init_process_groups(rank_info)
+        yield FSDPCommunicator(rank_info, "cuda")
         destroy_process_groups()
 
 
@@ -137,11 +137,11 @@ def team_of_one(tmp_path_factory):
 @pytest.mark.parametrize(
     "more", [{}, {"lora": {"rank": 2}, "activation_checkpointing": True}], ids=["full", "lora"]
 )
-def test_a_sharded_model_trains_like_a_whole_one(wide_model, team_of_one, tmp_path, dtype, more):
+def test_a_sharded_model_trains_like_a_whole_one(wide_model, one_rank, tmp_path, dtype, more):
     table = {"device": "cuda", "dtype": dtype, "optim": {"type": "sgd", "lr": 0.05}, "loss": {"kl_coef": 0.1}}
     config, source = TrainerConfig.model_validate(table | more), ModelSource("wide", wide_model, "pin")
     whole = make_trainer(wide_model, **table, **more)
-    sharded = Trainer(config, source, max_steps=10, seed=0, micro_batch_size=None, team=team_of_one)
+    sharded = Trainer(config, source, max_steps=10, seed=0, micro_batch_size=None, communicator=one_rank)
     assert sharded.inexact_reason is None
     moves = []
     for name, trainer in {"sharded": sharded, "whole": whole}.items():

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import threading
 
 import torch
 
@@ -62,7 +61,7 @@ def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, a
 
 def train(trainer, samples, step=1):
     """One step's metrics, without its timings."""
-    metrics = trainer.step(samples, step, threading.Event())
+    metrics = trainer.step(samples, step)
     return {name: value for name, value in metrics.items() if not name.startswith("time/")}
 
 

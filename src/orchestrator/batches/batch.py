@@ -7,7 +7,7 @@ from statistics import fmean, pstdev, stdev
 from typing import Protocol
 
 from ...core.records import Dropped, Group, Origin, Rollout, Sample
-from ...trainer.config import AdvantageType, Algorithm
+from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
 
 TRAINED = "trained"
@@ -47,14 +47,14 @@ def make_batch(
     dropped: Sequence[Dropped],
     metrics: Mapping[str, float],
     config: OrchestratorConfig,
-    algorithm: Algorithm = "grpo",
+    advantage: AdvantageType | None = "grpo",
     replayed: Sequence[Group] = (),
 ) -> Batch:
-    entries = [entry for group in groups for entry in _released_entries(group, config, algorithm)]
+    entries = [entry for group in groups for entry in _released_entries(group, config, advantage)]
     entries += [
         replace(entry, status=REPLAYED)
         for group in replayed
-        for entry in _released_entries(group, config, algorithm)
+        for entry in _released_entries(group, config, advantage)
         if entry.status == TRAINED
     ]
     entries += [
@@ -78,9 +78,8 @@ def make_batch(
     )
 
 
-def _released_entries(group: Group, config: OrchestratorConfig, algorithm: Algorithm) -> list[Entry]:
-    kind = config.advantage_type or ("rloo" if algorithm == "rloo" else "grpo")
-    advantage_of = advantage_function(kind, group.rollouts)
+def _released_entries(group: Group, config: OrchestratorConfig, kind: AdvantageType | None) -> list[Entry]:
+    advantage_of = advantage_function(kind, group.rollouts) if kind else lambda reward: None
     entries = []
     for rollout in group.rollouts:
         if rollout.reward is None:
@@ -89,8 +88,7 @@ def _released_entries(group: Group, config: OrchestratorConfig, algorithm: Algor
             )
         else:
             masked = config.mask_truncated_completions and rollout.finish_reason == "length"
-            # PPO has one for each token, from its value head.
-            advantage = None if algorithm == "ppo" else advantage_of(rollout.reward)
+            advantage = advantage_of(rollout.reward)
             entries.append(Entry(group.draw, rollout, advantage, "truncated" if masked else TRAINED))
     return entries
 

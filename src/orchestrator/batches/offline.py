@@ -3,14 +3,17 @@
 import json
 import logging
 from collections.abc import Callable
+from functools import lru_cache
 from statistics import fmean, pstdev
+
+import torch
 
 from ...core.errors import UserError
 from ...core.records import Origin, Rollout, Trace
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ...model.tokenizer import ChatTokenizer
-from ...trainer.trlx import ILQLBatch, ILQLElement, ILQLRolloutStorage
+from ...trainer.trlx import ILQLElement, ILQLRolloutStorage
 from ..config import OrchestratorConfig
 from ..environments.task import Task
 from .batch import TRAINED, Batch, Entry
@@ -27,6 +30,7 @@ class OfflineSource:
         """It is empty until it is filled or restored."""
         self._config, self._uses_rewards, self._seed = config, uses_rewards, seed
         self._store = ILQLRolloutStorage()
+        """The form in which a checkpoint holds the examples."""
         self._cursor = 0
         """How many examples have been trained, over all epochs."""
         self.batches: list[Batch] = []
@@ -58,16 +62,18 @@ class OfflineSource:
 
     async def sample_batch(self, step: int, origin: Origin) -> None:
         """A batch that an epoch's end would cut short goes on into the next epoch."""
-        entries: list[Entry] = []
-        while wanted := self._config.batch_size - len(entries):
-            epoch, start = divmod(self._cursor + len(entries), len(self._store))
-            seed = derive_seed(self._seed, "epoch", epoch)
-            loader = self._store.create_loader(
-                wanted, prep_fn=_rollouts, drop_last=False, seed=seed, start=start
+        entries = []
+        for draw in range(self._cursor, self._cursor + self._config.batch_size):
+            epoch, position = divmod(draw, len(self._store))
+            element = self._store[
+                int(_order(len(self._store), derive_seed(self._seed, "epoch", epoch))[position])
+            ]
+            rollout = Rollout(
+                **json.loads(element.label), traces=(element.trace(),), temperature=1.0, origin=Origin()
             )
-            for rollout, earned in next(iter(loader)):
-                draw = self._cursor + len(entries)
-                entries.append(Entry(draw, rollout, earned if self._uses_rewards else None, TRAINED))
+            entries.append(
+                Entry(draw, rollout, float(element.rewards.sum()) if self._uses_rewards else None, TRAINED)
+            )
         metrics = {
             "epoch": (self._cursor + len(entries)) / len(self._store),
             "completion/mean_tokens": fmean(entry.rollout.sampled_tokens for entry in entries),
@@ -115,12 +121,6 @@ def _standardiser(rewards: list[float]) -> Callable[[float], float]:
     return lambda reward: (reward - mean) / spread
 
 
-def _rollouts(batch: ILQLBatch) -> list[tuple[Rollout, float]]:
-    """Each row without its padding, so that the trainer can share prefixes, and with its return."""
-    return [
-        (
-            Rollout(**json.loads(label), traces=(batch.trace(row),), temperature=1.0, origin=Origin()),
-            float(batch.rewards[row].sum()),
-        )
-        for row, label in enumerate(batch.labels)
-    ]
+@lru_cache(maxsize=1)
+def _order(size: int, seed: int) -> torch.Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed))

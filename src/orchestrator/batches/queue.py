@@ -17,7 +17,7 @@ from ...core.errors import RunError
 from ...core.records import Dropped, Group, Origin, Problem, RolloutRequest
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
-from ...trainer.config import Algorithm
+from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
 from ..rollouts.sampler import RolloutSampler
 from .batch import Batch, make_batch
@@ -63,13 +63,13 @@ class BatchQueue:
         *,
         seed: int,
         async_level: int,
-        algorithm: Algorithm = "grpo",
+        advantage: AdvantageType | None = "grpo",
     ) -> None:
         self._config = config
         self._buffer = buffer
         self._sampler = sampler
         self._seed = seed
-        self._algorithm = algorithm
+        self._advantage = advantage
         self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
         self._slots = asyncio.Semaphore(math.ceil(config.client.max_concurrent / config.rollouts_per_example))
@@ -171,7 +171,7 @@ class BatchQueue:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
         self.batches.append(
             make_batch(
-                step, groups, filling.dropped, metrics, self._config, self._algorithm, release.replayed
+                step, groups, filling.dropped, metrics, self._config, self._advantage, release.replayed
             )
         )
         self._filling = Filling()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...buffers.base import Buffer
 from ...core.records import Origin, Problem
-from ...trainer.config import Algorithm
+from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
 from ..rollouts.sampler import RolloutSampler
 from .queue import BatchQueue, Draw
@@ -41,9 +41,9 @@ class BatchStream(BatchQueue):
         seed: int,
         async_level: int,
         last_step: int,
-        algorithm: Algorithm = "grpo",
+        advantage: AdvantageType | None = "grpo",
     ) -> None:
-        super().__init__(config, buffer, sampler, seed=seed, async_level=async_level, algorithm=algorithm)
+        super().__init__(config, buffer, sampler, seed=seed, async_level=async_level, advantage=advantage)
         # One batch more than the exact schedule has under way, so that none must wait for its slowest group.
         self._depth = min(async_level + 1, self._max_age)
         self._most_flights = math.ceil(config.client.max_concurrent / config.rollouts_per_example)

@@ -33,8 +33,7 @@ class Change:
 def refuse_what_cannot_work(plan: LaunchPlan, resume: Resume) -> None:
     before, after = resume.saved_config, plan.config
     new_run = f"Start a new run from its weights, with --model-name {resume.checkpoint.path / 'model'}."
-    # These two differ only in how rewards are weighed. The others have heads, stores or queues of their own.
-    if before.algorithm != after.algorithm and {before.algorithm, after.algorithm} != {"grpo", "rloo"}:
+    if not after.method.resumes_from(before.method):
         raise UserError(f"A checkpoint of {before.algorithm} cannot go on as {after.algorithm}. {new_run}")
     if before.trainer.lora != after.trainer.lora:
         raise UserError(f"A resume cannot change [trainer.lora], which decides what is trained. {new_run}")

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from ...model.scorer import rope_length
 from ...model.tree import Layout, build_rows, build_tree, shared_length
-from .segments import Piece
+from .segments import Segment
 
 # What a pass costs beyond its tokens, in tokens: reading the weights, adding to the gradient, launches.
 _PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
@@ -21,7 +21,7 @@ _MEMORY_CHARGE = 0.5
 
 @dataclass(frozen=True, slots=True)
 class MicroBatch:
-    pieces: Sequence[Piece]
+    segments: Sequence[Segment]
     layout: Layout
     is_filler: bool = False
     """Keeps a rank in step with others that have more passes. Its results count for nothing."""
@@ -30,7 +30,7 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Packer:
     max_tokens: int
-    max_pieces: int | None
+    max_segments: int | None
     largest_tree: int
     """0 for a model that needs plain rows."""
     alone_from: int | None
@@ -48,7 +48,7 @@ class Packer:
         model: PreTrainedModel,
         *,
         max_tokens: int,
-        max_pieces: int | None,
+        max_segments: int | None,
         largest_tree: int,
         block_nodes: int | None = None,
     ) -> "Packer":
@@ -57,88 +57,90 @@ class Packer:
         parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
         overhead, ample = _PASS_OVERHEAD[model.device.type], _AMPLE_NODES[model.device.type]
         return cls(
-            max_tokens, max_pieces, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
+            max_tokens, max_segments, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
         )
 
-    def pack(self, pieces: Sequence[Piece]) -> Iterator[MicroBatch]:
-        """Every piece once, in passes that depend on nothing but the pieces."""
+    def pack(self, segments: Sequence[Segment]) -> Iterator[MicroBatch]:
+        """Every segment once, in passes that depend on nothing but the segments."""
         tree_size = min(self.largest_tree, self.max_tokens)
-        short = sorted((p for p in pieces if len(p.inputs) <= tree_size), key=lambda p: p.inputs)
+        short = sorted((p for p in segments if len(p.inputs) <= tree_size), key=lambda p: p.inputs)
         long = sorted(
-            (p for p in pieces if len(p.inputs) > tree_size), key=lambda p: (len(p.inputs), p.inputs)
+            (p for p in segments if len(p.inputs) > tree_size), key=lambda p: (len(p.inputs), p.inputs)
         )
         for members in self._cut_trees(short, tree_size):
             # A lone sequence needs no mask, which lets attention skip half its work.
             build = build_rows if members[0].inputs == members[-1].inputs else build_tree
-            yield MicroBatch(members, build([piece.inputs for piece in members]))
+            yield MicroBatch(members, build([segment.inputs for segment in members]))
         for members in self._cut_rows(long):
-            yield MicroBatch(members, build_rows([piece.inputs for piece in members]))
+            yield MicroBatch(members, build_rows([segment.inputs for segment in members]))
 
-    def split(self, pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
+    def split(self, segments: Sequence[Segment], ranks: int) -> list[list[Segment]]:
         """A share for each rank, with the largest as few tokens as can be. Shared prefixes stay together."""
-        ordered = sorted(pieces, key=lambda piece: piece.inputs)
+        ordered = sorted(segments, key=lambda segment: segment.inputs)
         tree_size = min(self.largest_tree, self.max_tokens)
         added = []
-        for before, tokens in pairwise([(), *(piece.inputs for piece in ordered)]):
+        for before, tokens in pairwise([(), *(segment.inputs for segment in ordered)]):
             may_share = before == tokens or max(len(before), len(tokens)) <= tree_size
             added.append(len(tokens) - (shared_length(before, tokens) if may_share else 0))
 
-        def fill(limit: int) -> list[list[Piece]]:
-            shares: list[list[Piece]] = []
+        def fill(limit: int) -> list[list[Segment]]:
+            shares: list[list[Segment]] = []
             load = 0
-            for piece, more in zip(ordered, added, strict=True):
+            for segment, more in zip(ordered, added, strict=True):
                 if shares and load + more <= limit:
-                    shares[-1].append(piece)
+                    shares[-1].append(segment)
                     load += more
                 else:
-                    shares.append([piece])
-                    load = len(piece.inputs)
+                    shares.append([segment])
+                    load = len(segment.inputs)
             return shares
 
-        lengths = [len(piece.inputs) for piece in ordered]
+        lengths = [len(segment.inputs) for segment in ordered]
         limits = range(sum(lengths) + 1)
         shares = fill(bisect_left(limits, True, max(lengths, default=0), key=lambda n: len(fill(n)) <= ranks))
         return shares + [[] for _ in range(ranks - len(shares))]
 
-    def _cut_trees(self, pieces: list[Piece], tree_size: int) -> list[list[Piece]]:
+    def _cut_trees(self, segments: list[Segment], tree_size: int) -> list[list[Segment]]:
         """A cut computes a shared prefix again, and no cut pays for attention over a larger square."""
-        inputs = [(), *(piece.inputs for piece in pieces)]
+        inputs = [(), *(segment.inputs for segment in segments)]
         added = [len(tokens) - shared_length(before, tokens) for before, tokens in pairwise(inputs)]
         totals = list(accumulate(added, initial=0))
 
         def cost(start: int, stop: int) -> float | None:
-            nodes = len(pieces[start].inputs) + totals[stop] - totals[start + 1]
-            keys = min(nodes, self.block_nodes + len(pieces[stop - 1].inputs)) if self.block_nodes else nodes
+            nodes = len(segments[start].inputs) + totals[stop] - totals[start + 1]
+            keys = (
+                min(nodes, self.block_nodes + len(segments[stop - 1].inputs)) if self.block_nodes else nodes
+            )
             memory = _MEMORY_CHARGE * max(nodes - self.ample_nodes, 0)
             return nodes * (1 + keys / self.attention_parity) + memory if nodes <= tree_size else None
 
-        return self._cheapest_cuts(pieces, cost)
+        return self._cheapest_cuts(segments, cost)
 
-    def _cut_rows(self, pieces: list[Piece]) -> list[list[Piece]]:
+    def _cut_rows(self, segments: list[Segment]) -> list[list[Segment]]:
         """No cut pays for padding every row to the longest."""
 
         def cost(start: int, stop: int) -> float | None:
-            rows, width = stop - start, len(pieces[stop - 1].inputs)
+            rows, width = stop - start, len(segments[stop - 1].inputs)
             alone = self.alone_from is not None and width >= self.alone_from
             return rows * width if rows == 1 or (rows * width <= self.max_tokens and not alone) else None
 
-        return self._cheapest_cuts(pieces, cost)
+        return self._cheapest_cuts(segments, cost)
 
     def _cheapest_cuts(
-        self, pieces: list[Piece], cost: Callable[[int, int], float | None]
-    ) -> list[list[Piece]]:
-        """Split `pieces` into runs of the least total cost. `cost` is None for a run that is too large."""
-        best = [(0.0, 0)]  # For the first n pieces: their least cost, and where its last run starts.
-        for stop in range(1, len(pieces) + 1):
+        self, segments: list[Segment], cost: Callable[[int, int], float | None]
+    ) -> list[list[Segment]]:
+        """Split `segments` into runs of the least total cost. `cost` is None for a run that is too large."""
+        best = [(0.0, 0)]  # For the first n segments: their least cost, and where its last run starts.
+        for stop in range(1, len(segments) + 1):
             options = []
-            for start in reversed(range(max(stop - (self.max_pieces or stop), 0), stop)):
+            for start in reversed(range(max(stop - (self.max_segments or stop), 0), stop)):
                 if (run_cost := cost(start, stop)) is None:
                     break
                 options.append((best[start][0] + run_cost + self.pass_overhead, start))
             best.append(min(options))
-        runs, stop = [], len(pieces)
+        runs, stop = [], len(segments)
         while stop:
             start = best[stop][1]
-            runs.append(pieces[start:stop])
+            runs.append(segments[start:stop])
             stop = start
         return runs[::-1]

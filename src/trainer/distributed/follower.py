@@ -1,7 +1,6 @@
 """A rank other than 0: it repeats rank 0's calls on a trainer of its own."""
 
 import socket
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,13 +18,13 @@ from ...core.disk import sync
 from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot
 from ...model.source import ModelSource, resolve_model
-from ..config import Algorithm, TrainerConfig
+from ..config import AlgorithmName, TrainerConfig
 from ..errors import StepCancelled, StepFailed
 from ..trainer import Trainer
-from .fsdp import AgreedEvent, FSDPCommunicator
+from .fsdp import FSDPCommunicator
 from .link import FollowerLink, Message
 from .rank import RankInfo
-from .wire import unpack_samples
+from .wire import unpack_arguments
 
 # A network file system may take a while to show another host's new file.
 _MARKER_SECONDS = 10.0
@@ -39,7 +38,7 @@ class Setup(BaseModel, frozen=True):
     max_steps: int | None
     seed: int
     micro_batch_size: int | None
-    algorithm: Algorithm
+    algorithm: AlgorithmName
     threads: int
     marker_file: Path
     """A file that rank 0 has just made in the run's folder."""
@@ -79,21 +78,17 @@ class _Follower:
     def __init__(self, setup: Setup, rank_info: RankInfo, link: FollowerLink) -> None:
         torch.set_num_threads(setup.threads)
         self._link = link
-        self._sharded = FSDPCommunicator(rank_info, setup.config.device)
+        self._communicator = FSDPCommunicator(rank_info, setup.config.device)
         _require_shared(setup.marker_file)
-        self._trainer = Trainer(**setup.trainer_arguments(), team=self._sharded)
+        self._trainer = Trainer(**setup.trainer_arguments(), communicator=self._communicator)
         self._snapshots: dict[int, Snapshot] = {}
 
     def carry_out(self, order: Message) -> None:
         match order["verb"]:
-            case "step":
-                cancelled = AgreedEvent(self._sharded, threading.Event())
+            case "call":
+                method = getattr(Trainer, order["method"])
                 with suppress(StepCancelled):
-                    self._trainer.step(unpack_samples(order["samples"]), order["step"], cancelled)
-            case "rescore":
-                self._trainer.rescore(*order["arguments"])
-            case "write_weights":
-                self._trainer.write_weights(Path(order["folder"]))
+                    method(self._trainer, *unpack_arguments(method, order["arguments"]))
                 self._link.tell(done=order["ticket"])
             case "snapshot":
                 # The other parts are the same on every rank, and rank 0 writes them.
@@ -114,7 +109,7 @@ class _Follower:
                 write(slot)
                 # Rank 0 cannot flush what another host has cached.
                 for folder in (slot.root / "model", slot.state):
-                    for file in folder.glob(self._sharded.file_name("*")):
+                    for file in folder.glob(self._communicator.file_name("*")):
                         sync(file)
             self._link.tell(done=order["ticket"])
 

@@ -1,7 +1,6 @@
-"""A team of several processes, with the model's layers sharded among them by FSDP2."""
+"""Several processes, with the model's layers sharded among them by FSDP2."""
 
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -38,13 +37,13 @@ class FSDPCommunicator(Communicator):
     shards = True
 
     def __init__(self, rank_info: RankInfo, device_name: str) -> None:
-        self.rank, self.size = rank_info.rank, rank_info.world_size
+        self.rank, self.world_size = rank_info.rank, rank_info.world_size
         self._device = _own_device(device_name, rank_info.local_rank)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         assert dist.group.WORLD is not None
         self._host = self._group = dist.group.WORLD
-        if len(set(self.gather(self._device.type))) > 1:
+        if len(set(self.all_gather(self._device.type))) > 1:
             raise UserError("Only some of the trainer's ranks have a GPU. Set --trainer.device.")
         if self._device.type == "cuda":
             self._group = dist.new_group(backend="nccl", timeout=timedelta(seconds=COLLECTIVE_SECONDS))
@@ -59,8 +58,8 @@ class FSDPCommunicator(Communicator):
     def device(self, name: str) -> torch.device:
         return self._device
 
-    def gather(self, value: T) -> list[T]:
-        return wire.gather(value, self._host)
+    def all_gather(self, value: T) -> list[T]:
+        return wire.all_gather(value, self._host)
 
     def place(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
         blocks = find_blocks(model, "--trainer.workers")
@@ -77,9 +76,9 @@ class FSDPCommunicator(Communicator):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
         # NCCL starts at its first collective, and would wait for a rank that has failed on the way here.
-        self.gather(None)
+        self.all_gather(None)
 
-    def add_up(self, gradients: Sequence[Tensor]) -> None:
+    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         for bucket in _buckets(gradients):
             if len(bucket) == 1 and bucket[0].is_contiguous():
                 dist.all_reduce(bucket[0], group=self._group)
@@ -90,7 +89,7 @@ class FSDPCommunicator(Communicator):
                 gradient.copy_(total.view(gradient.shape))
 
     def copy_share(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        writers, copies = _choose_writers(tensors, self.size), {}
+        writers, copies = _choose_writers(tensors, self.world_size), {}
         for name, tensor in tensors.items():
             sharded: Any = tensor
             whole = sharded.full_tensor() if is_sharded(tensor) else tensor
@@ -99,28 +98,17 @@ class FSDPCommunicator(Communicator):
         return copies
 
     def file_name(self, stem: str) -> str:
-        return f"{stem}-{self.rank + 1:05}-of-{self.size:05}.safetensors"
+        return f"{stem}-{self.rank + 1:05}-of-{self.world_size:05}.safetensors"
 
     def snapshot_model(self, model: PreTrainedModel) -> Callable[[Path], None]:
         stored, file = as_stored(model, self.copy_share(named_weights(model))), self.file_name("model")
-        files = dict(self.gather((file, {name: tensor.nbytes for name, tensor in stored.items()})))
+        files = dict(self.all_gather((file, {name: tensor.nbytes for name, tensor in stored.items()})))
         texts = {**config_files(model), **index_file(files)} if self.rank == 0 else {}
         # Rank 0 always has a share. With more ranks than layers, another may have none.
         return partial(write_folder, file, stored, texts) if stored else lambda folder: None
 
     def write_weights(self, model: PreTrainedModel, folder: Path) -> None:
         self.snapshot_model(model)(folder)
-
-
-class AgreedEvent(threading.Event):
-    """Set for all ranks or for none, so that they leave a step at the same point. Asking is a collective."""
-
-    def __init__(self, team: Communicator, own: threading.Event) -> None:
-        super().__init__()
-        self._team, self._own = team, own
-
-    def is_set(self) -> bool:
-        return any(self._team.gather(self._own.is_set()))
 
 
 def _own_device(name: str, local_rank: int) -> torch.device:

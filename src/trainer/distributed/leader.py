@@ -1,26 +1,23 @@
 """Rank 0's trainer: each call goes to the other ranks too, so the loop sees one trainer."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from ...core.errors import RunError, UserError
-from ...core.records import Sample
 from ...core.stateful import Slot, Snapshot, Stateful
 from ..errors import StepCancelled, StepFailed
 from ..trainer import Trainer
 from .follower import Setup
-from .fsdp import AgreedEvent, FSDPCommunicator
+from .fsdp import FSDPCommunicator
 from .link import LeaderLink
 from .rank import RankInfo
 from .rendezvous import COLLECTIVE_SECONDS
-from .wire import pack_samples
+from .wire import pack_arguments
 
 logger = logging.getLogger(__name__)
 
@@ -37,36 +34,23 @@ class Leader(Trainer):
 
         def start() -> None:
             torch.set_num_threads(setup.threads)
-            team = FSDPCommunicator(rank_info, setup.config.device)
-            link.on_failure.append(team.abort)
-            build(**setup.trainer_arguments(), team=team)
+            communicator = FSDPCommunicator(rank_info, setup.config.device)
+            link.on_failure.append(communicator.abort)
+            build(**setup.trainer_arguments(), communicator=communicator)
 
         ticket = link.send("start", setup=setup.model_dump_json())
         _together(link, start)
         link.wait(ticket, COLLECTIVE_SECONDS)
 
-    def step(self, samples: Sequence[Sample], step: int, cancelled: threading.Event) -> dict[str, float]:
-        """Never raises `StepFailed`: the other ranks are then in mid-pass, so nothing can be saved."""
-        self._link.send("step", samples=pack_samples(samples), step=step)
-        return _together(self._link, partial(super().step, samples, step, AgreedEvent(self._team, cancelled)))
-
-    def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
-        self._link.send("rescore", arguments=[list(prompt), list(sampled), temperature])
-        return _together(self._link, partial(super().rescore, prompt, sampled, temperature))
-
-    def write_weights(self, folder: Path) -> None:
-        self._write(super().write_weights, folder)
-
-    def save_model(self, folder: Path) -> None:
-        self._write(super().save_model, folder)
-
     def parts(self) -> dict[str, Stateful]:
         return {name: _Part(name, part, self._link) for name, part in super().parts().items()}
 
-    def _write(self, write: Callable[[Path], None], folder: Path) -> None:
-        ticket = self._link.send("write_weights", folder=str(folder.absolute()))
-        _together(self._link, partial(write, folder))
+    def _dispatch(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Never raises `StepFailed`: the other ranks are then in mid-pass, so nothing can be saved."""
+        ticket = self._link.send("call", method=method.__name__, arguments=pack_arguments(method, args))
+        result = _together(self._link, partial(method, self, *args))
         self._link.wait(ticket, None)
+        return result
 
 
 @dataclass(frozen=True)
@@ -82,7 +66,7 @@ class _Part:
         write_own = _together(self.link, self.own.snapshot)
 
         def write(slot: Slot) -> None:
-            ticket = self.link.send("write", snapshot=taken, root=str(slot.root.absolute()), part=slot.name)
+            ticket = self.link.send("write", snapshot=taken, root=slot.root, part=slot.name)
             try:
                 write_own(slot)
             finally:
@@ -92,7 +76,7 @@ class _Part:
         return write
 
     def restore(self, slot: Slot) -> None:
-        ticket = self.link.send("restore", root=str(slot.root.absolute()), part=slot.name)
+        ticket = self.link.send("restore", root=slot.root, part=slot.name)
         _together(self.link, partial(self.own.restore, slot))
         self.link.wait(ticket, COLLECTIVE_SECONDS)
 

@@ -107,7 +107,7 @@ class LeaderLink:
         try:
             while (orders := self._next_orders()) is not None:
                 wire.broadcast(orders, self._group)
-                for rank, news in enumerate(wire.gather([], self._group)):
+                for rank, news in enumerate(wire.all_gather([], self._group)):
                     for message in news:
                         self._take(rank, message)
             status = 1 if self._status is None else self._status
@@ -166,4 +166,4 @@ class FollowerLink:
                 if order["verb"] == "exit":
                     return int(order["status"])
                 self.orders.put(order)
-            wire.gather([self._news.get() for _ in range(self._news.qsize())], self._group)
+            wire.all_gather([self._news.get() for _ in range(self._news.qsize())], self._group)

@@ -52,7 +52,7 @@ def init_process_groups(rank_info: RankInfo, check: Callable[[], None] = lambda:
 
 
 def destroy_process_groups() -> None:
-    """Free this process to init_process_groups other ranks."""
+    """Free this process to join other ranks."""
     if dist.is_initialized():
         dist.destroy_process_group()
 

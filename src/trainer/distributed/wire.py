@@ -1,14 +1,16 @@
 """Values between ranks, as JSON in tensors. torch's own object collectives would pickle them."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, get_type_hints
 
 import torch
 import torch.distributed as dist
+from pydantic import TypeAdapter
 from torch import Tensor
-
-from ...core.records import Origin, Rollout, Sample, Trace
 
 
 def broadcast(value: Any, group: dist.ProcessGroup) -> Any:
@@ -23,7 +25,7 @@ def broadcast(value: Any, group: dist.ProcessGroup) -> Any:
     return value if is_sender else _decode(content)
 
 
-def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
+def all_gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     """Every rank's `value`, on every rank."""
     content = _encode(value)
     longest = torch.tensor([len(content)])
@@ -34,30 +36,24 @@ def gather(value: Any, group: dist.ProcessGroup) -> list[Any]:
     return [_decode(each) for each in contents]
 
 
-def pack_samples(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """What training reads of them, which leaves out their text."""
-    return [
-        {
-            "advantage": sample.advantage,
-            "reward": sample.rollout.reward,
-            "temperature": sample.rollout.temperature,
-            "traces": [(trace.token_ids, trace.trainable, trace.logprobs) for trace in sample.rollout.traces],
-        }
-        for sample in samples
-    ]
+def pack_arguments(method: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return _arguments_of(method).dump_python(tuple(args), warnings=False)
 
 
-def unpack_samples(rows: Sequence[dict[str, Any]]) -> list[Sample]:
-    samples = []
-    for row in rows:
-        traces = tuple(Trace(*map(tuple, trace)) for trace in row["traces"])
-        rollout = Rollout("", "", "", traces, row["temperature"], "stop", Origin(), row["reward"])
-        samples.append(Sample(rollout, row["advantage"]))
-    return samples
+def unpack_arguments(method: Callable[..., Any], packed: Any) -> tuple[Any, ...]:
+    return _arguments_of(method).validate_python(packed)
+
+
+@cache
+def _arguments_of(method: Callable[..., Any]) -> TypeAdapter[tuple[Any, ...]]:
+    hints = tuple(hint for name, hint in get_type_hints(method).items() if name != "return")
+    return TypeAdapter(GenericAlias(tuple, hints))
 
 
 def _encode(value: Any) -> Tensor:
-    return torch.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), dtype=torch.uint8)
+    # Another rank may have another working folder.
+    text = json.dumps(value, separators=(",", ":"), default=lambda path: str(Path.absolute(path)))
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
 def _decode(content: Tensor) -> Any:

@@ -1,23 +1,20 @@
 """Implicit language Q-learning: Q and V heads fitted to scored samples, beside the language model."""
 
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from ...core.records import Sample
-from ...model.heads import ILQLHeads, Perceptron
+from ...model.heads import Decoding, ILQLHeads, Perceptron
 from ...model.kernels.logprobs import Head
 from ..batching.packing import MicroBatch
-from ..batching.passes import Passes, Reading, read_batch, results_by_piece
-from ..batching.segments import Piece
-from ..config import ILQLConfig
-from .base import Gradient, GradientReport, Objective
-from .losses import TokenLosses
+from ..batching.passes import Passes, Reading, read_batch
+from ..batching.segments import TrainBatch
+from ..config import ILQLConfig, TrainerConfig
+from .base import Objective, TokenLosses
 
 
 @dataclass(frozen=True)
@@ -50,60 +47,50 @@ def ilql_losses(config: ILQLConfig, tokens: ILQLInputs) -> TokenLosses:
 
 
 class ILQL(Objective):
-    """A sample's `advantage` is its standardised return, which its last action earns."""
+    heads: ILQLHeads
 
-    def __init__(self, config: ILQLConfig, passes: Passes, heads: ILQLHeads) -> None:
-        self._config, self._passes, self._heads = config, passes, heads
+    def __init__(self, config: TrainerConfig, passes: Passes, seed: int) -> None:
+        super().__init__(config, passes, seed)
+        self._config = config.ilql or ILQLConfig()
+        decoding = Decoding(beta=self._config.beta, top_k=self._config.top_k)
+        self.heads = ILQLHeads(*self._head_sizes(), decoding).to(passes.policy.model.device)
         # As with the model's own logits, only a chunk of Q's is in memory at a time.
-        self._q_heads = [(head, Head(head.outer)) for head in cast(Sequence[Perceptron], heads.q)]
+        self._q_heads = [(head, Head(head.outer)) for head in cast(Sequence[Perceptron], self.heads.q)]
 
-    def gradients(
-        self, samples: Sequence[Sample], step: int, cancelled: threading.Event
-    ) -> Iterator[Gradient]:
-        yield partial(self._accumulate, samples)
+    def minibatches(self, batch: TrainBatch, step: int) -> Iterator[TrainBatch]:
+        """A window's end is no episode's, so it needs V where the next window takes over."""
+        later = [segment for segment in batch.segments if segment.first_action]
+        values = self._passes.collect(later, lambda each: self._values(read_batch(self._passes.policy, each)))
+        openings = {
+            (each.rollout, each.first_action): own[0].item() for each, own in zip(later, values, strict=True)
+        }
+        segments = [
+            each.with_columns(following_value=openings.get((each.rollout, each.actions.stop), 0.0))
+            for each in batch.segments
+        ]
+        yield replace(batch, segments=segments)
+
+    def losses(self, batch: MicroBatch) -> TokenLosses:
+        return ilql_losses(self._config, self._inputs(batch))
+
+    def after_update(self, step: int) -> None:
         if step % self._config.target_interval == 0:
-            self._heads.move_targets(self._config.target_rate)
+            self.heads.move_targets(self._config.target_rate)
 
-    def _accumulate(self, samples: Sequence[Sample], cancelled: threading.Event) -> GradientReport:
-        pieces = self._passes.pieces(samples)
-        report = GradientReport(sum(len(piece.positions) for piece in pieces))
-        openings = self._opening_values(pieces, cancelled)
-        for batch in self._passes.over(pieces, cancelled):
-            result = ilql_losses(self._config, self._inputs(batch, samples, openings))
-            report.add(batch, result.losses / report.trainable_tokens, result.metrics)
-        return report
-
-    @torch.no_grad()
-    def _opening_values(
-        self, pieces: Sequence[Piece], cancelled: threading.Event
-    ) -> dict[tuple[int, int], float]:
-        """V where a piece takes over from another, by rollout and action: a window's end is no episode's."""
-        openings: list[tuple[int, int, float]] = []
-        for batch in self._passes.over([piece for piece in pieces if piece.first_action], cancelled):
-            by_token = self._values(read_batch(self._passes.policy, batch))
-            for piece, values in results_by_piece(batch, by_token):
-                openings.append((piece.rollout, piece.first_action, values[0].item()))
-        return {(rollout, action): value for rollout, action, value in self._passes.pooled(openings)}
-
-    def _inputs(
-        self, batch: MicroBatch, samples: Sequence[Sample], openings: Mapping[tuple[int, int], float]
-    ) -> ILQLInputs:
+    def _inputs(self, batch: MicroBatch) -> ILQLInputs:
         reading = read_batch(self._passes.policy, batch)
         states, actions = reading.states, reading.targets.token_ids
         values = self._values(reading)
-        next_values, rewards, end = values.detach().roll(-1), torch.zeros_like(values), -1
-        for piece in batch.pieces:
-            end += len(piece.positions)
-            following = openings.get((piece.rollout, piece.actions.stop))
-            next_values[end] = following or 0.0
-            rewards[end] = samples[piece.rollout].advantage if following is None else 0.0
+        ends = [end - 1 for end in accumulate(len(segment.positions) for segment in batch.segments)]
+        next_values = values.detach().roll(-1)
+        next_values[ends] = self._passes.column(batch, "following_value")[ends]
         q, q_logprobs = [], []
         for head, chunked in self._q_heads:
             features = head.features(states)
             q.append(head.at(reading.by_token(features), actions))
             q_logprobs.append(chunked.score(features, reading.targets).logprobs)
         with torch.no_grad():
-            targets = cast(Sequence[Perceptron], self._heads.target_q)
+            targets = cast(Sequence[Perceptron], self.heads.target_q)
             target_q = [head.at(reading.by_token(head.features(states)), actions) for head in targets]
         return ILQLInputs(
             logprobs=self._passes.policy.head.score(states, reading.targets).logprobs,
@@ -112,8 +99,8 @@ class ILQL(Objective):
             target_q=torch.minimum(*target_q),
             values=values,
             next_values=next_values,
-            rewards=rewards,
+            rewards=self._passes.column(batch, "standardised_rewards"),
         )
 
     def _values(self, reading: Reading) -> Tensor:
-        return reading.by_token(self._heads.v(reading.states)[:, 0])
+        return reading.by_token(self.heads.v(reading.states)[:, 0])

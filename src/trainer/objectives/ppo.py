@@ -1,27 +1,40 @@
-"""PPO: several epochs of clipped updates over a store of the step's experience."""
+"""PPO: advantages by GAE from a value head, and then several epochs of clipped updates."""
 
 import json
 import math
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ...core.records import Sample, Trace
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ...model.heads import ValueHead
 from ..batching.packing import MicroBatch
 from ..batching.passes import Passes, read_batch
-from ..batching.segments import Piece
-from ..config import ClipLossConfig, PPOConfig
-from ..trlx import PPORLBatch, PPORolloutStorage
-from .base import Gradient, GradientReport, Objective
-from .experience import Experience, make_experience
-from .losses import LossInputs, TokenLosses, token_losses
+from ..batching.segments import Segment, TrainBatch
+from ..config import ClipLossConfig, PPOConfig, TrainerConfig
+from .base import Objective, TokenLosses
+from .policy_gradient import MAX_LOG_RATIO, LossInputs, kl_estimate, token_losses
+
+_MAX_IMPORTANCE = 4.0
+
+
+def generalised_advantages(rewards: Tensor, values: Tensor, *, gamma: float, lam: float) -> Tensor:
+    """GAE over one episode's actions. Nothing follows the last."""
+    next_values = torch.cat([values[1:], values.new_zeros(1)])
+    advantages, later = [], 0.0
+    for surprise in reversed((rewards + gamma * next_values - values).tolist()):
+        later = surprise + gamma * lam * later
+        advantages.append(later)
+    return torch.tensor(advantages[::-1], dtype=values.dtype)
+
+
+def whiten(values: Tensor) -> Tensor:
+    variance = values.var() if len(values) > 1 else values.new_zeros(())
+    return (values - values.mean()) * torch.rsqrt(variance + 1e-8)
 
 
 def value_losses(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -53,82 +66,104 @@ class KLControl:
 
 
 class PPO(Objective):
-    def __init__(
-        self, config: PPOConfig, passes: Passes, head: ValueHead, *, entropy_coef: float, seed: int
-    ) -> None:
-        self._config, self._passes, self._head, self._seed = config, passes, head, seed
-        self._clip = ClipLossConfig(
-            epsilon_low=config.epsilon, epsilon_high=config.epsilon, entropy_coef=entropy_coef
+    heads: ValueHead
+
+    def __init__(self, config: TrainerConfig, passes: Passes, seed: int) -> None:
+        super().__init__(config, passes, seed)
+        self._config, self._seed = config.ppo or PPOConfig(), seed
+        self.heads = ValueHead(self._head_sizes()[0]).to(passes.policy.model.device)
+        epsilon, entropy_coef = self._config.epsilon, config.loss.entropy_coef
+        self._clip = ClipLossConfig(epsilon_low=epsilon, epsilon_high=epsilon, entropy_coef=entropy_coef)
+        self._kl = KLControl(self._config)
+        self._metrics: dict[str, float] = {}
+        self._rollouts = 0
+
+    def minibatches(self, batch: TrainBatch, step: int) -> Iterator[TrainBatch]:
+        self._metrics = {}
+        if not batch.segments:
+            yield batch
+            return
+        segments = self._with_advantages(batch.segments)
+        for epoch in range(self._config.epochs):
+            generator = torch.Generator().manual_seed(derive_seed(self._seed, "ppo", step, epoch))
+            order = torch.randperm(len(segments), generator=generator)
+            for part in order.tensor_split(min(self._config.minibatches, len(segments))):
+                yield TrainBatch.of([segments[index] for index in part.tolist()])
+
+    def losses(self, batch: MicroBatch) -> TokenLosses:
+        old_logprobs, old_values, advantages, returns = (
+            self._passes.column(batch, name)
+            for name in ("old_logprobs", "old_values", "advantages", "returns")
         )
-        self._kl = KLControl(config)
-        self._store = PPORolloutStorage(pad_token_id=0)
-
-    def parts(self) -> dict[str, Stateful]:
-        return {"kl": self._kl, "store": self._store}
-
-    def gradients(
-        self, samples: Sequence[Sample], step: int, cancelled: threading.Event
-    ) -> Iterator[Gradient]:
-        config = self._config
-        experience = make_experience(
-            config, self._kl.coefficient, self._passes, self._head, samples, cancelled
-        )
-        # A store of its own until the step is sure to finish.
-        store = PPORolloutStorage(pad_token_id=0)
-        store.push(experience.elements)
-        if not len(store):
-            yield lambda cancelled: GradientReport(0)
-        for epoch in range(config.epochs if len(store) else 0):
-            size, seed = (
-                math.ceil(len(store) / config.minibatches),
-                derive_seed(self._seed, "ppo", step, epoch),
-            )
-            for index, minibatch in enumerate(store.create_loader(size, shuffle=True, seed=seed)):
-                yield partial(self._accumulate, minibatch, experience if epoch == index == 0 else None)
-        self._store.clear_history()
-        self._store.push(experience.elements)
-        self._kl.adapt(experience.metrics.get("kl/rollout", math.nan), len(samples))
-
-    def _accumulate(
-        self, minibatch: PPORLBatch, to_report: Experience | None, cancelled: threading.Event
-    ) -> GradientReport:
-        pieces = _pieces(minibatch)
-        report = GradientReport(sum(len(piece.positions) for piece in pieces))
-        if to_report is not None:
-            report.metrics, report.computed_tokens = to_report.metrics, to_report.computed_tokens
-        for batch in self._passes.over(pieces, cancelled):
-            result = self._losses(minibatch, batch)
-            report.add(batch, result.losses / report.trainable_tokens, result.metrics)
-        return report
-
-    def _losses(self, minibatch: PPORLBatch, batch: MicroBatch) -> TokenLosses:
-        def stored(column: Tensor | None) -> Tensor:
-            assert column is not None
-            return self._passes.gather(batch, lambda row: column[row][minibatch.action_mask[row]])
-
         reading = read_batch(self._passes.policy, batch)
         scores = self._passes.policy.head.score(reading.states, reading.targets)
-        inputs = LossInputs(
-            scores.logprobs, scores.entropies, stored(minibatch.logprobs), stored(minibatch.advantages)
+        policy = token_losses(
+            self._clip, LossInputs(scores.logprobs, scores.entropies, old_logprobs, advantages)
         )
-        policy, values = token_losses(self._clip, inputs), reading.by_token(self._head(reading.states))
-        critic = value_losses(
-            values, stored(minibatch.values), stored(minibatch.returns), self._config.value_clip
-        )
+        values = reading.by_token(self.heads(reading.states))
+        critic = value_losses(values, old_values, returns, self._config.value_clip)
         metrics = {**policy.metrics, "loss/policy": policy.losses, "loss/value": critic, "value": values}
         # Here the ratio is to the step's first weights, not to the sampler's.
         metrics["update_kl"] = metrics.pop("mismatch_kl")
         return TokenLosses(policy.losses + self._config.value_coef * critic, metrics)
 
+    def after_update(self, step: int) -> None:
+        self._kl.adapt(self._metrics.get("kl/rollout", math.nan), self._rollouts)
 
-def _pieces(minibatch: PPORLBatch) -> list[Piece]:
-    """The rows without their padding, so that they can share prefixes again."""
-    token_ids = torch.cat([minibatch.query_tensors, minibatch.response_tensors], dim=1)
-    trainable = torch.cat([torch.zeros_like(minibatch.query_tensors).bool(), minibatch.action_mask], dim=1)
-    pieces = []
-    for row, real in enumerate(minibatch.attention_mask):
-        ids, mask = tuple(token_ids[row][real].tolist()), trainable[row][real]
-        positions = tuple(mask.nonzero()[:, 0].tolist())
-        trace = Trace(ids, tuple(mask.tolist()), (0.0,) * len(ids))
-        pieces.append(Piece(row, trace, positions, ids[: positions[-1]], 0, minibatch.temperatures[row]))
-    return pieces
+    def metrics(self) -> dict[str, float]:
+        return self._metrics
+
+    def parts(self) -> dict[str, Stateful]:
+        return {"kl": self._kl}
+
+    def _with_advantages(self, segments: Sequence[Segment]) -> list[Segment]:
+        """By the weights at the step's start, and over whole rollouts, however they are cut."""
+        config, kl_coef = self._config, self._kl.coefficient
+        assessed = torch.cat(self._passes.collect(segments, self._assess))
+        logprobs, values, over_reference, over_sampler, rewards = assessed.T.contiguous()
+        lengths = [
+            sum(len(segment.positions) for segment in own)
+            for _, own in groupby(segments, lambda segment: segment.rollout)
+        ]
+        by_rollout = zip(
+            (rewards - kl_coef * over_reference).split(lengths), values.split(lengths), strict=True
+        )
+        advantages = torch.cat(
+            [generalised_advantages(*own, gamma=config.gamma, lam=config.lam) for own in by_rollout]
+        )
+        over_sampler = over_sampler.clamp(max=MAX_LOG_RATIO)
+        self._rollouts, self._metrics = len(lengths), {"mismatch_kl": kl_estimate(over_sampler).mean().item()}
+        if self._passes.reference is not None:
+            kl = kl_estimate((-over_reference).clamp(max=MAX_LOG_RATIO))
+            self._metrics |= {
+                "kl": kl.mean().item(),
+                "kl/rollout": kl.sum().item() / len(lengths),
+                "kl/coef": kl_coef,
+            }
+        columns = {
+            "old_logprobs": logprobs,
+            "old_values": values,
+            # The clip is around the step's first weights. This corrects for a sampler that had older ones,
+            # or that saw more than a window.
+            "advantages": whiten(advantages) * over_sampler.exp().clamp(max=_MAX_IMPORTANCE),
+            "returns": advantages + values,
+        }
+        parts = torch.stack(list(columns.values())).split([len(each.positions) for each in segments], dim=1)
+        return [
+            segment.with_columns(**dict(zip(columns, part.tolist(), strict=True)))
+            for segment, part in zip(segments, parts, strict=True)
+        ]
+
+    def _assess(self, batch: MicroBatch) -> Tensor:
+        passes = self._passes
+        reference = passes.reference_logprobs(batch)
+        reading = read_batch(passes.policy, batch)
+        logprobs = passes.policy.head.score(reading.states, reading.targets).logprobs
+        columns = [
+            logprobs,
+            reading.by_token(self.heads(reading.states)),
+            logprobs - (logprobs if reference is None else reference),
+            logprobs - passes.column(batch, "sampler_logprobs"),
+            passes.column(batch, "rewards"),
+        ]
+        return torch.stack(columns, dim=1)

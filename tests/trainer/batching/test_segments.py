@@ -10,7 +10,7 @@ from rl.model.loading import load_model
 from rl.model.scorer import Scorer
 from rl.trainer.batching.packing import Packer
 from rl.trainer.batching.passes import by_piece, score_batch
-from rl.trainer.batching.segments import Windows, pieces_of, tile
+from rl.trainer.batching.segments import Windows, segments_of, tile
 from tests.support.models import build_model
 from tests.support.samples import (
     gradient_of,
@@ -43,21 +43,21 @@ def test_every_action_is_trained_once_and_never_during_burn_in():
     for _ in range(2000):
         trace, length = numbered_trace(generator), generator.randint(2, 20)
         windows = Windows(length, generator.randrange(length))
-        pieces, trained = pieces_of([make_sample(trace)], windows), []
-        for piece in pieces:
-            ids = piece.trace.token_ids
+        segments, trained = segments_of([make_sample(trace)], windows), []
+        for segment in segments:
+            ids = segment.trace.token_ids
             assert len(ids) <= length and ids == trace.token_ids[ids[0] : ids[-1] + 1]
-            assert ids[0] == 0 or piece.positions[0] >= windows.burn_in
-            assert piece.first_action == len(trained)
-            assert all(piece.trace.logprobs[at] == -ids[at] for at in piece.positions)
-            trained += [ids[at] for at in piece.positions]
+            assert ids[0] == 0 or segment.positions[0] >= windows.burn_in
+            assert segment.first_action == len(trained)
+            assert all(segment.trace.logprobs[at] == -ids[at] for at in segment.positions)
+            trained += [ids[at] for at in segment.positions]
         assert trained == [at for at, own in enumerate(trace.trainable) if own]
-        assert len(pieces) == len(list(tile(trace, windows))), "A window had nothing to train."
+        assert len(segments) == len(list(tile(trace, windows))), "A window had nothing to train."
 
 
 def test_the_first_window_has_no_burn_in_and_the_last_is_filled_with_history():
-    pieces = pieces_of([make_sample(make_trace([0], range(1, 10)))], Windows(6, 3))
-    assert [(piece.trace.token_ids, piece.positions) for piece in pieces] == [
+    segments = segments_of([make_sample(make_trace([0], range(1, 10)))], Windows(6, 3))
+    assert [(segment.trace.token_ids, segment.positions) for segment in segments] == [
         ((0, 1, 2, 3, 4, 5), (1, 2, 3, 4, 5)),
         ((3, 4, 5, 6, 7, 8), (3, 4, 5)),
         ((4, 5, 6, 7, 8, 9), (5,)),
@@ -93,15 +93,15 @@ def test_burn_in_tokens_add_nothing_to_the_gradient_or_the_normaliser(tiny_model
 @torch.no_grad()
 def test_burn_in_brings_a_recurrent_models_logprobs_closer_to_the_whole_episodes(tmp_path, architecture):
     scorer = Scorer.of(load_model(build_model(tmp_path, architecture, **RECURRENT[architecture]), "cpu"))
-    packer = Packer.for_model(scorer.model, max_tokens=2048, max_pieces=None, largest_tree=0)
+    packer = Packer.for_model(scorer.model, max_tokens=2048, max_segments=None, largest_tree=0)
     sample = make_sample(make_trace([0], random.Random(0).choices(range(256), k=159)))
     whole = plain_scores(scorer.model, sample.rollout)[0]
 
     def error(burn_in):
         windowed = torch.full_like(whole, torch.nan)
-        for batch in packer.pack(pieces_of([sample], Windows(16, burn_in))):
-            for piece, logprobs in by_piece(batch, score_batch(scorer, batch).logprobs):
-                windowed[piece.actions] = logprobs
+        for batch in packer.pack(segments_of([sample], Windows(16, burn_in))):
+            for segment, logprobs in by_piece(batch, score_batch(scorer, batch).logprobs):
+                windowed[segment.actions] = logprobs
         return (windowed - whole).abs().mean().item()
 
     assert error(0) > error(8) > error(14) > 1e-3

@@ -36,7 +36,7 @@ SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 
 
 @pytest.fixture(scope="module")
-def make_team(tmp_path_factory):
+def make_leader(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("ranks")
 
     def make(folder, *, algorithm="grpo", **trainer):
@@ -65,13 +65,13 @@ def restore(trainer, folder):
     return trainer
 
 
-def assert_alike(team, alone, batches, folder, tolerance=1e-5):
+def assert_alike(leader, alone, batches, folder, tolerance=1e-5):
     for step, samples in enumerate(batches, start=1):
-        ours, theirs = train(team, samples, step), train(alone, samples, step)
+        ours, theirs = train(leader, samples, step), train(alone, samples, step)
         del ours["tokens/computed"], theirs["tokens/computed"]
         assert ours == pytest.approx(theirs, rel=10 * tolerance, abs=tolerance)
     assert theirs["grad_norm"] > 0
-    ours, theirs = saved_tensors(team, folder / "team"), saved_tensors(alone, folder / "alone")
+    ours, theirs = saved_tensors(leader, folder / "leader"), saved_tensors(alone, folder / "alone")
     torch.testing.assert_close(ours, theirs, rtol=10 * tolerance, atol=tolerance)
 
 
@@ -89,13 +89,16 @@ def assert_alike(team, alone, batches, folder, tolerance=1e-5):
     ],
     ids=["grpo", "kl", "gspo", "rloo", "sft", "ppo", "ilql", "lora"],
 )
-def test_two_workers_train_as_one_does_and_resume_exactly(make_team, tiny_model, tmp_path, config):
-    team, alone = make_team(tiny_model, optim=SGD, **config), make_trainer(tiny_model, optim=SGD, **config)
+def test_two_workers_train_as_one_does_and_resume_exactly(make_leader, tiny_model, tmp_path, config):
+    leader, alone = (
+        make_leader(tiny_model, optim=SGD, **config),
+        make_trainer(tiny_model, optim=SGD, **config),
+    )
     # In the second step, one rank has nothing to train.
-    assert_alike(team, alone, [batch(0), batch(1)[:1], batch(2)], tmp_path)
-    expected = train(team, batch(3), 4), saved_files(team, tmp_path / "twin")
-    restore(team, tmp_path / "team")
-    assert (train(team, batch(3), 4), saved_files(team, tmp_path / "resumed")) == expected
+    assert_alike(leader, alone, [batch(0), batch(1)[:1], batch(2)], tmp_path)
+    expected = train(leader, batch(3), 4), saved_files(leader, tmp_path / "twin")
+    restore(leader, tmp_path / "leader")
+    assert (train(leader, batch(3), 4), saved_files(leader, tmp_path / "resumed")) == expected
 
 
 @pytest.mark.parametrize(
@@ -112,51 +115,51 @@ def test_two_workers_train_as_one_does_and_resume_exactly(make_team, tiny_model,
     ],
     ids=["gpt2", "recurrent", "empty shards", "dynamic rope", "experts"],
 )
-def test_other_models_train_alike_and_open_with_transformers(make_team, tmp_path, architecture, overrides):
+def test_other_models_train_alike_and_open_with_transformers(make_leader, tmp_path, architecture, overrides):
     model = build_model(tmp_path / "model", architecture, **overrides)
-    team, alone = make_team(model, optim=SGD), make_trainer(model, optim=SGD)
-    assert_alike(team, alone, [batch(0), batch(1)], tmp_path)
-    team.save_model(tmp_path / "final")
+    leader, alone = make_leader(model, optim=SGD), make_trainer(model, optim=SGD)
+    assert_alike(leader, alone, [batch(0), batch(1)], tmp_path)
+    leader.save_model(tmp_path / "final")
     opened = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
     assert opened.config.architectures == [type(alone.model).__name__]
     assert relative_error(weights_of(opened), weights_of(alone.model)) < 1e-5
-    again = saved_tensors(restore(make_team(model, optim=SGD), tmp_path / "team"), tmp_path / "again")
+    again = saved_tensors(restore(make_leader(model, optim=SGD), tmp_path / "leader"), tmp_path / "again")
     torch.testing.assert_close(again, saved_tensors(alone, tmp_path / "alone"), rtol=1e-4, atol=1e-5)
 
 
-def test_a_rank_holds_only_its_rows_of_the_layers(make_team, tiny_model):
-    team = make_team(tiny_model)
-    train(team, batch(0))
-    weight = team.model.model.layers[0].mlp.up_proj.weight
+def test_a_rank_holds_only_its_rows_of_the_layers(make_leader, tiny_model):
+    leader = make_leader(tiny_model)
+    train(leader, batch(0))
+    weight = leader.model.model.layers[0].mlp.up_proj.weight
     assert (len(own_rows(weight)), len(own_rows(weight.grad))) == (-(-len(weight) // WORKERS),) * 2
-    assert not is_sharded(team.model.lm_head.weight)
+    assert not is_sharded(leader.model.lm_head.weight)
 
 
 def test_a_checkpoint_goes_from_two_workers_to_one_and_back_without_changing_a_bit(
-    make_team, tiny_model, tmp_path
+    make_leader, tiny_model, tmp_path
 ):
     optim = {"lr": 0.003}
-    team = make_team(tiny_model, optim=optim)
-    train(team, batch(0))
-    written = saved_tensors(team, tmp_path / "two")
-    expected = train(team, batch(1), 2), saved_files(team, tmp_path / "twin")
+    leader = make_leader(tiny_model, optim=optim)
+    train(leader, batch(0))
+    written = saved_tensors(leader, tmp_path / "two")
+    expected = train(leader, batch(1), 2), saved_files(leader, tmp_path / "twin")
 
     alone = restore(make_trainer(tiny_model, optim=optim), tmp_path / "two")
     torch.testing.assert_close(saved_tensors(alone, tmp_path / "one"), written, rtol=0, atol=0)
-    team = restore(make_team(tiny_model, optim=optim), tmp_path / "one")
-    assert (train(team, batch(1), 2), saved_files(team, tmp_path / "resumed")) == expected
+    leader = restore(make_leader(tiny_model, optim=optim), tmp_path / "one")
+    assert (train(leader, batch(1), 2), saved_files(leader, tmp_path / "resumed")) == expected
 
     index = json.loads((tmp_path / "two/model/model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) == WORKERS
     assert len(list(tmp_path.glob("two/state/optimizer/*.safetensors"))) == WORKERS
 
 
-def test_a_snapshot_keeps_its_step_while_training_goes_on(make_team, tiny_model, tmp_path):
-    team = make_team(tiny_model, optim=SGD)
-    train(team, batch(0))
-    expected = saved_files(team, tmp_path / "now")
-    snapshots = {name: part.snapshot() for name, part in team.parts().items()}
-    train(team, batch(1), 2)
+def test_a_snapshot_keeps_its_step_while_training_goes_on(make_leader, tiny_model, tmp_path):
+    leader = make_leader(tiny_model, optim=SGD)
+    train(leader, batch(0))
+    expected = saved_files(leader, tmp_path / "now")
+    snapshots = {name: part.snapshot() for name, part in leader.parts().items()}
+    train(leader, batch(1), 2)
     for name, write in snapshots.items():
         write(Slot(tmp_path / "later", name))
     assert {name: (tmp_path / "later" / name).read_bytes() for name in expected} == expected
@@ -172,33 +175,33 @@ class SetAfter(threading.Event):
         return self.looks < 0
 
 
-def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_team, tiny_model, tmp_path):
+def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_leader, tiny_model, tmp_path):
     config = {"optim": SGD, "micro_batch_tokens": 16}
-    team = make_team(tiny_model, **config)
+    leader = make_leader(tiny_model, **config)
     for looks in (0, 1):
         with pytest.raises(StepCancelled):
-            team.step(batch(0), 1, SetAfter(looks))
-    assert train(team, [])["skips/no_tokens"] == 1
+            leader.step(batch(0), 1, SetAfter(looks))
+    assert train(leader, [])["skips/no_tokens"] == 1
     # Sorted last, so it is not rank 0's.
     poison = make_sample(make_trace((255, 255), (1, 2)), advantage=float("inf"))
-    assert train(team, [*batch(0), poison])["skips/non_finite"] == 1
+    assert train(leader, [*batch(0), poison])["skips/non_finite"] == 1
     alone = make_trainer(tiny_model, **config)
     train(alone, [])
     train(alone, [poison])
-    assert_alike(team, alone, [batch(0)], tmp_path)
+    assert_alike(leader, alone, [batch(0)], tmp_path)
 
 
-def test_two_workers_rescore_as_the_model_does_and_then_train(make_team, tiny_model, tmp_path):
-    team, alone = make_team(tiny_model, optim=SGD), make_trainer(tiny_model, optim=SGD)
+def test_two_workers_rescore_as_the_model_does_and_then_train(make_leader, tiny_model, tmp_path):
+    leader, alone = make_leader(tiny_model, optim=SGD), make_trainer(tiny_model, optim=SGD)
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([[3, 4, 5, 6]])).logits[0]
     expected = (logits / 0.7).log_softmax(-1)[[1, 2], [5, 6]].tolist()
-    assert team.rescore([3, 4], [5, 6], 0.7) == pytest.approx(expected, abs=1e-5)
-    assert_alike(team, alone, [batch(0)], tmp_path)
+    assert leader.rescore([3, 4], [5, 6], 0.7) == pytest.approx(expected, abs=1e-5)
+    assert_alike(leader, alone, [batch(0)], tmp_path)
 
 
-def test_what_a_gpu_turns_on_is_close_to_one_process(make_team, tiny_model, tmp_path, monkeypatch):
+def test_what_a_gpu_turns_on_is_close_to_one_process(make_leader, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
     config = {"optim": SGD, "dtype": "bfloat16", "activation_checkpointing": True}
-    team, alone = make_team(tiny_model, **config), make_trainer(tiny_model, **config)
-    assert_alike(team, alone, [batch(0)], tmp_path, tolerance=2e-3)
+    leader, alone = make_leader(tiny_model, **config), make_trainer(tiny_model, **config)
+    assert_alike(leader, alone, [batch(0)], tmp_path, tolerance=2e-3)

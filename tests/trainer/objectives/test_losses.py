@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rl.trainer.config import ClipLossConfig, GSPOLossConfig, RatioLossConfig
-from rl.trainer.objectives.losses import LossInputs, divisor, token_losses
+from rl.trainer.objectives.policy_gradient import LossInputs, divisor, token_losses
 
 
 def tokens(ratios, advantages):

@@ -10,7 +10,7 @@ from rl.model.tree import Tree
 from rl.model.tree_support import largest_tree
 from rl.trainer.batching.packing import Packer
 from rl.trainer.batching.passes import score_batch
-from rl.trainer.batching.segments import pieces_of
+from rl.trainer.batching.segments import segments_of
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import gradient_of, make_batch, make_trainer, plain_scores, relative_error, train
 
@@ -72,14 +72,18 @@ def test_logprobs_and_gradients_equal_those_of_plain_rows(name, smallest_weight,
     samples, loss = make_batch(), {"entropy_coef": 0.3}
 
     scorer = Scorer.of(load_model(folder, "cpu"))
-    packer = Packer.for_model(scorer.model, max_tokens=99, max_pieces=None, largest_tree=largest_tree(scorer))
-    batches = list(packer.pack(pieces_of(samples)))
+    packer = Packer.for_model(
+        scorer.model, max_tokens=99, max_segments=None, largest_tree=largest_tree(scorer)
+    )
+    batches = list(packer.pack(segments_of(samples)))
     assert any(isinstance(batch.layout, Tree) for batch in batches) == takes_trees
     assert scorer.head.linear is not None
     actual = {}
     for batch in batches:
-        parts = score_batch(scorer, batch).logprobs.split([len(piece.positions) for piece in batch.pieces])
-        actual |= {(p.rollout, p.trace): part for p, part in zip(batch.pieces, parts, strict=True)}
+        parts = score_batch(scorer, batch).logprobs.split(
+            [len(segment.positions) for segment in batch.segments]
+        )
+        actual |= {(p.rollout, p.trace): part for p, part in zip(batch.segments, parts, strict=True)}
 
     plain = load_model(folder, "cpu").train(architecture == "rwkv")
 

@@ -8,8 +8,7 @@ from rl.core.stateful import Slot
 from rl.model.loading import load_model
 from rl.trainer.config import PPOConfig
 from rl.trainer.errors import StepCancelled
-from rl.trainer.objectives.experience import generalised_advantages, whiten
-from rl.trainer.objectives.ppo import KLControl, value_losses
+from rl.trainer.objectives.ppo import KLControl, generalised_advantages, value_losses, whiten
 from tests.support.models import build_model
 from tests.support.samples import (
     gradient_of,
