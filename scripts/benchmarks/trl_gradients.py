@@ -1,7 +1,6 @@
 """GRPO's and RLOO's gradients beside TRL's. TRL samples a batch; each takes it from rewards to a gradient."""
 
 import tempfile
-import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from rl.model.loading import load_model
 from rl.model.weights import write_weights
 from rl.orchestrator.batches.batch import make_batch
 from rl.orchestrator.config import OrchestratorConfig
+from rl.trainer.algorithms import ALGORITHMS
 from tests.support.models import build_model
 from tests.support.samples import gradient_of, make_trace, make_trainer, plain_scores, relative_error
 
@@ -55,8 +55,9 @@ def main() -> bool:
             theirs = run_trl(start, their_name, options)
             still = {"lr": 0.0, "max_norm": 0.0}
             ours = make_trainer(start, algorithm=algorithm, weights=theirs.folder, optim=still, loss=loss)
-            batch = make_batch(1, groups(start, theirs.sampled), [], {}, OrchestratorConfig(), algorithm)
-            metrics = ours.step(batch.samples, 1, threading.Event())
+            advantage = ALGORITHMS[algorithm].advantage
+            batch = make_batch(1, groups(start, theirs.sampled), [], {}, OrchestratorConfig(), advantage)
+            metrics = ours.step(batch.samples, 1)
         errors.append(relative_error(gradient_of(ours.model), theirs.gradient))
         print(
             f"{name}: relative difference {errors[-1]:.1e} from TRL {trl.__version__} "

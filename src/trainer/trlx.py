@@ -112,9 +112,7 @@ class ILQLElement:
         return cls(input_ids, _all_true(input_ids), rewards, states, states[:-1], dones, label)
 
     def trace(self) -> Trace:
-        trainable = torch.zeros_like(self.input_ids, dtype=torch.bool)
-        trainable[self.actions_ixs + 1] = True
-        return Trace(tuple(self.input_ids.tolist()), tuple(trainable.tolist()), (0.0,) * len(trainable))
+        return _trace_of(self.input_ids, self.actions_ixs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +138,16 @@ class ILQLBatch:
             dones=pad([element.dones for element in elements]),
             labels=tuple(element.label for element in elements),
         )
+
+    def trace(self, row: int) -> Trace:
+        token_ids = self.input_ids[row][self.attention_mask[row].bool()]
+        return _trace_of(token_ids, self.actions_ixs[row][self.dones[row, :-1].bool()])
+
+
+def _trace_of(token_ids: Tensor, actions_ixs: Tensor) -> Trace:
+    trainable = torch.zeros_like(token_ids, dtype=torch.bool)
+    trainable[actions_ixs + 1] = True
+    return Trace(tuple(token_ids.tolist()), tuple(trainable.tolist()), (0.0,) * len(token_ids))
 
 
 def pad(rows: list[Tensor], value: int = 0, *, left: bool = False) -> Tensor:

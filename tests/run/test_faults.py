@@ -133,11 +133,11 @@ def test_when_the_grace_runs_out_in_sampling_the_draws_in_flight_are_kept(run, r
 def test_when_the_grace_runs_out_in_training_the_step_before_is_saved_exact(run, monkeypatch):
     step = Trainer.step
 
-    def slow_third(self, samples, number, cancelled):
+    def slow_third(self, samples, number):
         if number == 3:
             os.kill(os.getpid(), signal.SIGTERM)
-            cancelled.wait(30)
-        return step(self, samples, number, cancelled)
+            self.cancelled.wait(30)
+        return step(self, samples, number)
 
     flags = ["--max-steps", 4, "--ckpt.grace", 0.1]
     with monkeypatch.context() as patch:

@@ -1,5 +1,4 @@
 import math
-import threading
 from dataclasses import replace
 
 import pytest
@@ -124,16 +123,17 @@ def test_a_step_that_cannot_train_is_a_counted_skip_that_leaves_no_trace(tiny_mo
 @pytest.mark.parametrize("passes", [1, 7])
 def test_a_cancelled_step_stops_after_its_pass_and_changes_nothing(tiny_model, tmp_path, passes):
     trainer, twin = (make_trainer(tiny_model, micro_batch_size=1) for _ in range(2))
-    cancelled, seen = threading.Event(), []
+    seen = []
 
     def count(*_):
         seen.append(None)
         if len(seen) == passes:
-            cancelled.set()
+            trainer.cancelled.set()
 
     trainer.model.register_forward_hook(count)
     with pytest.raises(StepCancelled):
-        trainer.step(make_batch(), 1, cancelled)
+        trainer.step(make_batch(), 1)
+    trainer.cancelled.clear()
     assert len(seen) == passes
     assert train(trainer, make_batch()) == train(twin, make_batch())
     assert files(save(trainer, tmp_path / "a")) == files(save(twin, tmp_path / "b"))

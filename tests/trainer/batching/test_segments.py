@@ -9,7 +9,7 @@ from rl.core.records import Trace
 from rl.model.loading import load_model
 from rl.model.scorer import Scorer
 from rl.trainer.batching.packing import Packer
-from rl.trainer.batching.passes import by_piece, score_batch
+from rl.trainer.batching.passes import by_segment, score_batch
 from rl.trainer.batching.segments import Windows, segments_of, tile
 from tests.support.models import build_model
 from tests.support.samples import (
@@ -43,13 +43,13 @@ def test_every_action_is_trained_once_and_never_during_burn_in():
     for _ in range(2000):
         trace, length = numbered_trace(generator), generator.randint(2, 20)
         windows = Windows(length, generator.randrange(length))
-        segments, trained = segments_of([make_sample(trace)], windows), []
+        segments, trained = segments_of([make_sample(trace)], windows, ["sampler_logprobs"]), []
         for segment in segments:
-            ids = segment.trace.token_ids
+            ids = segment.token_ids
             assert len(ids) <= length and ids == trace.token_ids[ids[0] : ids[-1] + 1]
             assert ids[0] == 0 or segment.positions[0] >= windows.burn_in
             assert segment.first_action == len(trained)
-            assert all(segment.trace.logprobs[at] == -ids[at] for at in segment.positions)
+            assert segment.columns["sampler_logprobs"] == [-ids[at] for at in segment.positions]
             trained += [ids[at] for at in segment.positions]
         assert trained == [at for at, own in enumerate(trace.trainable) if own]
         assert len(segments) == len(list(tile(trace, windows))), "A window had nothing to train."
@@ -57,7 +57,7 @@ def test_every_action_is_trained_once_and_never_during_burn_in():
 
 def test_the_first_window_has_no_burn_in_and_the_last_is_filled_with_history():
     segments = segments_of([make_sample(make_trace([0], range(1, 10)))], Windows(6, 3))
-    assert [(segment.trace.token_ids, segment.positions) for segment in segments] == [
+    assert [(segment.token_ids, segment.positions) for segment in segments] == [
         ((0, 1, 2, 3, 4, 5), (1, 2, 3, 4, 5)),
         ((3, 4, 5, 6, 7, 8), (3, 4, 5)),
         ((4, 5, 6, 7, 8, 9), (5,)),
@@ -100,7 +100,7 @@ def test_burn_in_brings_a_recurrent_models_logprobs_closer_to_the_whole_episodes
     def error(burn_in):
         windowed = torch.full_like(whole, torch.nan)
         for batch in packer.pack(segments_of([sample], Windows(16, burn_in))):
-            for segment, logprobs in by_piece(batch, score_batch(scorer, batch).logprobs):
+            for segment, logprobs in by_segment(batch, score_batch(scorer, batch).logprobs):
                 windowed[segment.actions] = logprobs
         return (windowed - whole).abs().mean().item()
 
