@@ -37,6 +37,10 @@ class RunControl:
         self.stop_reason = reason
 
 
+def is_over(run: RunControl) -> bool:
+    return run.step >= run.max_steps or run.stop_reason is not None
+
+
 class Callback:
     """Override any of these. They run between steps, in the order of the config."""
 

@@ -56,13 +56,11 @@ class Learner:
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
 
-    async def make_room(self, batch: Batch) -> None:
-        """Call it before `start_step`."""
+    async def start_step(self, batch: Batch) -> Future[dict[str, float]]:
         if self._client is not None and self._is_long_turn(batch):
             for replica in self._client.replicas:
                 await replica.sleep()
 
-    def start_step(self, batch: Batch) -> Future[dict[str, float]]:
         def train() -> dict[str, float]:
             started = time.perf_counter()
             metrics = self._trainer.step(batch.samples, batch.step)

@@ -16,11 +16,16 @@ class Progress(BaseModel):
     eval_reward: float | None = None
     """The held-out reward at `evaluated_step`."""
     unreported_row: dict[str, int | float] | None = None
-    """This step's metrics, while the callbacks wait for its evaluation."""
+    """This step's metrics, until the callbacks have had them."""
 
     @property
     def groups_settled(self) -> int:
         return self.groups_trained + sum(self.groups_dropped.values())
+
+    @property
+    def present_reward(self) -> float | None:
+        """The held-out reward of this very step."""
+        return self.eval_reward if self.evaluated_step == self.step else None
 
     def advance(self, batch: Batch) -> None:
         samples = batch.samples

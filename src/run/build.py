@@ -26,11 +26,13 @@ from ..orchestrator.clients.check import PROMPT, ServerCheck
 from ..orchestrator.clients.client import InferenceClient, ServerInfo
 from ..orchestrator.environments.task import Task, load_task
 from ..orchestrator.evaluation import Evaluator
+from ..orchestrator.grace import Grace
 from ..orchestrator.learner import Learner
-from ..orchestrator.loop import Grace, Orchestrator
+from ..orchestrator.loop import Orchestrator
+from ..orchestrator.prefetch import Prefetcher
 from ..orchestrator.progress import Progress
+from ..orchestrator.reporting import Reporter
 from ..orchestrator.rollouts.sampler import RolloutSampler, RoutedSampler
-from ..orchestrator.saver import Saver
 from ..trainer.trainer import Trainer
 from .checks import check_server_kinds
 from .cores import Threads
@@ -85,28 +87,44 @@ class Builder:
             "log": self.folder.log,
         }
         parts = {**trainer.parts(), **source_parts, **own_parts, PART: launch}
-        manager = CheckpointManager(self.folder.store, parts, self.plan.ckpt)
+        manager = CheckpointManager(self.folder.store, parts, config.ckpt)
         self.cleanup.callback(manager.close)
         self._restore(manager, source, progress)
         self._introduce(data.describe(), self._inexact_reason(trainer, sampling))
         learner = await self._learner(trainer, sampling, tokenizer, progress.step)
         control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
-        return Orchestrator(
-            max_steps=config.max_steps,
-            # A stream runs ahead by itself, and makes each batch as its step begins.
-            async_level=0 if config.is_streaming else config.batches_ahead,
-            eval_interval=settings.eval.interval if settings.eval else None,
-            is_repeatable=lambda: self._inexact_reason(trainer, sampling) is None,
-            origin=origin,
-            progress=progress,
+        control.step = progress.step
+        grace = Grace(self.plan.ckpt.grace, on_expiry=learner.cancel_step)
+        batches = Prefetcher(
             source=source,
             learner=learner,
-            evaluator=evaluator,
-            callbacks=callbacks,
+            progress=progress,
+            grace=grace,
+            origin=origin,
+            # A stream runs ahead by itself, and makes each batch as its step begins.
+            async_level=0 if config.is_streaming else config.batches_ahead,
+            max_steps=config.max_steps,
+            is_extensible=manager.is_on,
+        )
+        reporter = Reporter(
             control=control,
-            saver=Saver(manager, config.ckpt, control),
-            grace=Grace(self.plan.ckpt.grace, on_expiry=learner.cancel_step),
+            progress=progress,
             log=self.folder.log,
+            callbacks=callbacks,
+            evaluator=evaluator,
+            eval_interval=settings.eval.interval if settings.eval else None,
+            publish=batches.publish,
+            grace=grace,
+        )
+        return Orchestrator(
+            control=control,
+            progress=progress,
+            batches=batches,
+            learner=learner,
+            reporter=reporter,
+            checkpoints=manager,
+            grace=grace,
+            inexact_reason=lambda: self._inexact_reason(trainer, sampling),
             save_model=lambda: learner.save_model(
                 self.folder.model, partial(write_model_card, stages=launch.lineage())
             ),

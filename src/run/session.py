@@ -11,7 +11,8 @@ from ..core.errors import RunError, UserError
 from ..core.plugins import describe_error
 from ..core.text import command_line
 from ..orchestrator.callbacks import Observer
-from ..orchestrator.loop import Grace, Interrupted, Orchestrator
+from ..orchestrator.grace import Grace, Interrupted
+from ..orchestrator.loop import Orchestrator
 from .build import Builder
 from .display import WatchRun
 from .dump import saved_table, to_toml
@@ -98,7 +99,7 @@ class Session:
             logger.debug("The failure's traceback:", exc_info=True)
             cause = f"{describe_error(error)}. The traceback is in {self.folder.log_file}."
             raise RunError(f"{cause}\n{self._how_to_resume()}".strip()) from error
-        if loop.control.stop_reason and loop.progress.step < loop.max_steps:
+        if loop.control.stop_reason and loop.progress.step < loop.control.max_steps:
             logger.info("Stopped early: %s.", loop.control.stop_reason)
         return 0
 

@@ -96,8 +96,7 @@ def test_it_learns_saves_on_time_and_resumes_as_its_twin(runner_for, decisive_se
     twin = run("twin", *flags).succeeded()
     assert twin.saved_steps == [3, 6, 9, 10]
 
-    shutil.copytree(twin.folder, run.root / "resumed")
-    resumed = run("resumed", *flags, "--ckpt.resume-step", 6).succeeded()
+    resumed = run.resume("resumed", twin, 6, *flags)
     assert_twins(resumed.folder, twin.folder, 10)
 
     learned = run("twin", *flags, "--ckpt.resume-step", 10, *LONGER)

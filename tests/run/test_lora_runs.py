@@ -19,8 +19,7 @@ def weights_of(folder):
 def test_a_resumed_adapter_equals_its_twin_and_the_server_samples_from_it(run):
     flags = [*LORA, "--max-steps", 4, "--ckpt.interval", 2]
     twin = run("twin", *flags).succeeded()
-    shutil.copytree(twin.folder, run.root / "resumed")
-    assert_twins(run("resumed", *flags, "--ckpt.resume-step", 2).succeeded().folder, twin.folder, 4)
+    assert_twins(run.resume("resumed", twin, 2, *flags).folder, twin.folder, 4)
     assert is_adapter(twin.folder / "checkpoints/step_4/model") and is_adapter(twin.folder / "model")
     assert twin.metrics[0]["kl"] == 0 < twin.metrics[-1]["kl"]
     assert twin.metrics[-1]["mismatch_kl"] < 1e-3 * twin.metrics[-1]["kl"]

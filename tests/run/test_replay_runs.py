@@ -1,6 +1,5 @@
 """The replay buffer through whole runs."""
 
-import shutil
 from statistics import fmean
 
 import pytest
@@ -14,8 +13,7 @@ REPLAY = ["--buffer.type", "replay", "--buffer.share", 0.3, "--max-steps", 6, "-
 def test_replays_resume_exactly_and_count_neither_as_draws_nor_in_the_reward(run, async_level):
     flags = [*REPLAY, "--async-level", async_level]
     twin = run("twin", *flags).succeeded()
-    shutil.copytree(twin.folder, run.root / "resumed")
-    assert_twins(run("resumed", *flags, "--ckpt.resume-step", 3).succeeded().folder, twin.folder, 6)
+    assert_twins(run.resume("resumed", twin, 3, *flags).folder, twin.folder, 6)
 
     draws = []
     for metrics in twin.metrics:

@@ -1,6 +1,5 @@
 """The first promise: an interrupted run equals the same run without interruption."""
 
-import shutil
 import signal
 from pathlib import Path
 
@@ -66,8 +65,7 @@ def test_a_resume_from_every_step_around_an_epochs_end_reaches_the_same_end(run,
     flags = ["--max-steps", 6, "--ckpt.interval", 1, "--async-level", async_level]
     twin = run("twin", *flags).succeeded()
     for step in range(1, 6):
-        shutil.copytree(twin.folder, run.root / f"from{step}")
-        resumed = run(f"from{step}", *flags, "--ckpt.resume-step", step).succeeded()
+        resumed = run.resume(f"from{step}", twin, step, *flags)
         assert_twins(resumed.folder, twin.folder, 6)
 
 
@@ -109,7 +107,6 @@ def test_giving_memory_back_between_turns_changes_no_bit_on_the_fast_kernels(run
     twin = run("twin", *flags, "--ckpt.interval", 2).succeeded()
     assert "/sleep" not in dict(answers)
     monkeypatch.setattr(learner, "LONG_TURN_TOKENS", 1)
-    shutil.copytree(twin.folder, run.root / "resumed")
-    resumed = run("resumed", *flags, "--ckpt.interval", 2, "--ckpt.resume-step", 2).succeeded()
+    resumed = run.resume("resumed", twin, 2, *flags, "--ckpt.interval", 2)
     assert answers.count(("/sleep", {"status": "ok"})) == 2
     assert_twins(resumed.folder, twin.folder, 4)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -82,6 +83,19 @@ class Runner:
     def __call__(self, name, *flags):
         result = rl(*self.args(name, *flags))
         return Result(result.status, result.output, self.root / name)
+
+    def resume(self, name, finished, step, *flags):
+        """Go on from a folder that holds nothing of `finished` past `step`, so all of that is done anew."""
+        folder = self.root / name
+        shutil.copytree(finished.folder / f"checkpoints/step_{step}", folder / f"checkpoints/step_{step}")
+        (folder / "rollouts").mkdir()
+        for earlier in range(1, step + 1):
+            shutil.copy(finished.folder / f"rollouts/step_{earlier}.jsonl", folder / "rollouts")
+        rows = [json.dumps(row) + "\n" for row in finished.metrics if row["step"] <= step]
+        (folder / "metrics.jsonl").write_text("".join(rows))
+        resumed = self(name, *flags, "--ckpt.resume-step", step).succeeded()
+        assert read_rows(folder / "history.jsonl")[-1]["step"] == step
+        return resumed
 
     def args(self, name, *flags):
         return [f"@{self.config}", "--output-dir", str(self.root / name), *map(str, flags)]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import torch
 
@@ -57,6 +58,18 @@ def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, a
         algorithm=algorithm,
         weights=weights,
     )
+
+
+class SetAfter(threading.Event):
+    """A trainer's `cancelled`, which is set once it has been looked at this often."""
+
+    def __init__(self, looks):
+        super().__init__()
+        self.looks = looks
+
+    def is_set(self):
+        self.looks -= 1
+        return self.looks < 0
 
 
 def train(trainer, samples, step=1):

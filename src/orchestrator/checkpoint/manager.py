@@ -1,7 +1,8 @@
 """Saves and restores a map of stateful parts as one unit."""
 
 import logging
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from ...core.concurrency import JobThread, wait_until_done
 from ...core.errors import RunError
 from ...core.stateful import Slot, Snapshot, Stateful
 from .config import CheckpointConfig
-from .manifest import Manifest, Summary
+from .manifest import Manifest, Summary, set_eval_reward
 from .store import Checkpoint, CheckpointStore, rank_by_reward
 
 logger = logging.getLogger(__name__)
@@ -21,11 +22,15 @@ class SaveFailed(RunError):
 
 class CheckpointManager:
     def __init__(
-        self, store: CheckpointStore, parts: Mapping[str, Stateful], config: CheckpointConfig
+        self, store: CheckpointStore, parts: Mapping[str, Stateful], config: CheckpointConfig | None
     ) -> None:
+        """Without `config` no save is ever due, but a run that is stopped still makes one."""
         self.store = store
+        self.is_on = config is not None
+        self.on_commit: Callable[[Path], None] = lambda path: None
         self._parts = parts
-        self._config = config
+        self._config = config or CheckpointConfig()
+        self._last_save = time.monotonic()
         self._writer = JobThread("checkpoint")
         self._saving: Future[Path] | None = None
 
@@ -35,16 +40,34 @@ class CheckpointManager:
             if name not in skip:
                 part.restore(Slot(checkpoint.path, name))
 
+    def is_due(self, summary: Summary) -> bool:
+        config, minutes = self._config, (time.monotonic() - self._last_save) / 60
+        return self.is_on and (
+            summary.step % config.interval == 0
+            or (config.interval_minutes is not None and minutes >= config.interval_minutes)
+            or (config.keep_best is not None and summary.eval_reward is not None)
+        )
+
     def save(self, summary: Summary) -> None:
         """Snapshot every part now, and commit them in the background. `wait` for the last save first."""
         if self._saving is not None:
             raise RuntimeError("The last save has not been waited for.")
+        # The saved one is as good: the run went on from it.
+        if summary.step in self.store.steps():
+            return
         snapshots = {name: part.snapshot() for name, part in self._parts.items()}
         self._saving = self._writer.submit(lambda: self._commit(summary, snapshots))
+        self._last_save = time.monotonic()
 
-    @property
-    def is_writing(self) -> bool:
-        return self._saving is not None and not self._saving.done()
+    def amend(self, summary: Summary) -> None:
+        """For a step that was saved before its evaluation was done."""
+        if summary.step in self.store.steps():
+            set_eval_reward(self.store.path(summary.step), summary.eval_reward)
+
+    async def poll(self) -> None:
+        """Like `wait`, unless the save is still being written."""
+        if self._saving is not None and self._saving.done():
+            await self.wait()
 
     async def wait(self) -> Path | None:
         """The checkpoint of the last save, once, when it is committed. Raises `SaveFailed` if it is not."""
@@ -59,6 +82,7 @@ class CheckpointManager:
                 "Earlier checkpoints are unharmed."
             ) from None
         saving, self._saving = self._saving, None
+        self.on_commit(saving.result())
         return saving.result()
 
     def close(self) -> None:
@@ -86,14 +110,6 @@ class CheckpointManager:
                 self.store.delete(step)
             except OSError as error:
                 logger.warning("Cannot delete the old checkpoint %s: %s.", self.store.path(step), error)
-
-
-def is_due(config: CheckpointConfig, step: int, *, evaluated: bool, seconds_since_save: float) -> bool:
-    return (
-        step % config.interval == 0
-        or (config.interval_minutes is not None and seconds_since_save >= 60 * config.interval_minutes)
-        or (config.keep_best is not None and evaluated)
-    )
 
 
 def expired_steps(config: CheckpointConfig, saved: list[Manifest]) -> list[int]:

@@ -98,7 +98,7 @@ class LaunchPart:
             algorithm=self.config.algorithm,
             environments=[each.name or Path(each.id).name for each in self.config.orchestrator.environments],
             step=progress.step,
-            eval_reward=progress.eval_reward if progress.evaluated_step == progress.step else None,
+            eval_reward=progress.present_reward,
         )
         return [*self.record.earlier_stages, stage]
 

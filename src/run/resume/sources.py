@@ -1,5 +1,6 @@
 """The files that a config names: the model, the data and the user's code."""
 
+import hashlib
 import importlib.util
 import os
 from collections.abc import Callable
@@ -102,8 +103,7 @@ def digest(path: Path) -> str:
         for file in files_under(path) if path.is_dir() else [path]:
             state.update(os.fsencode(file.relative_to(path)))
             with file.open("rb") as stream:
-                while block := stream.read(1 << 20):
-                    state.update(block)
+                hashlib.file_digest(stream, lambda: state)  # type: ignore[arg-type, return-value]
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return state.hexdigest()

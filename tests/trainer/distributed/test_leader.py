@@ -18,6 +18,7 @@ from rl.run.ranks import Ranks
 from rl.trainer.errors import StepCancelled
 from tests.support.models import build_model
 from tests.support.samples import (
+    SetAfter,
     make_batch,
     make_sample,
     make_trace,
@@ -165,22 +166,14 @@ def test_a_snapshot_keeps_its_step_while_training_goes_on(make_leader, tiny_mode
     assert {name: (tmp_path / "later" / name).read_bytes() for name in expected} == expected
 
 
-class SetAfter(threading.Event):
-    def __init__(self, looks):
-        super().__init__()
-        self.looks = looks
-
-    def is_set(self):
-        self.looks -= 1
-        return self.looks < 0
-
-
 def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_leader, tiny_model, tmp_path):
     config = {"optim": SGD, "micro_batch_tokens": 16}
     leader = make_leader(tiny_model, **config)
     for looks in (0, 1):
+        leader.cancelled = SetAfter(looks)
         with pytest.raises(StepCancelled):
-            leader.step(batch(0), 1, SetAfter(looks))
+            leader.step(batch(0), 1)
+    leader.cancelled = threading.Event()
     assert train(leader, [])["skips/no_tokens"] == 1
     # Sorted last, so it is not rank 0's.
     poison = make_sample(make_trace((255, 255), (1, 2)), advantage=float("inf"))

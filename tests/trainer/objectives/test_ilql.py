@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
+from rl.core.records import Trace
 from rl.model.loading import load_model
 from rl.trainer.batching.segments import Windows, tile
 from rl.trainer.config import ILQLConfig
@@ -57,7 +58,11 @@ def test_the_gradient_equals_the_textbooks_also_across_the_edges_of_windows(tiny
     trainer, samples = make_trainer(tiny_model, algorithm="ilql", optim=STILL, **keys), untempered()
     model, heads, total = load_model(tiny_model, "cpu"), randomise(trainer.heads), 0
     for sample in samples:
-        traces = [part for t in sample.rollout.traces for part in (tile(t, windows) if windows else [t])]
+        traces = [
+            Trace(ids, tuple(at in positions for at in range(len(ids))), (0.0,) * len(ids))
+            for trace in sample.rollout.traces
+            for ids, positions in tile(trace, windows or Windows(len(trace.token_ids), 0))
+        ]
         rollout = replace(sample.rollout, traces=traces)
         states = plain_states(model, rollout)
         actions = torch.cat([torch.tensor(trace.token_ids)[list(trace.trainable)] for trace in traces])
@@ -74,7 +79,7 @@ def test_the_gradient_equals_the_textbooks_also_across_the_edges_of_windows(tiny
     assert relative_error(gradient_of(trainer.heads), gradient_of(heads)) < 1e-4
 
 
-def test_the_targets_move_only_at_their_interval_and_by_their_rate(tiny_model):
+def test_the_targets_move_by_their_rate_at_their_interval_and_not_on_a_skipped_step(tiny_model):
     ilql = {"target_interval": 2, "target_rate": 0.25}
     trainer = make_trainer(tiny_model, algorithm="ilql", optim={"lr": 0.01}, ilql=ilql)
     start = weights_of(trainer.heads.target_q)
@@ -83,6 +88,9 @@ def test_the_targets_move_only_at_their_interval_and_by_their_rate(tiny_model):
     train(trainer, untempered(), step=2)
     moved = weights_of(trainer.heads.target_q) - start
     assert relative_error(moved, 0.25 * (weights_of(trainer.heads.q) - start)) < 1e-4
+
+    assert train(trainer, [], step=4)["skipped"] == 1
+    assert torch.equal(weights_of(trainer.heads.target_q) - start, moved)
 
 
 def test_a_saved_model_opens_with_from_pretrained_and_a_next_stage_goes_on_from_its_heads(

@@ -83,7 +83,7 @@ def test_logprobs_and_gradients_equal_those_of_plain_rows(name, smallest_weight,
         parts = score_batch(scorer, batch).logprobs.split(
             [len(segment.positions) for segment in batch.segments]
         )
-        actual |= {(p.rollout, p.trace): part for p, part in zip(batch.segments, parts, strict=True)}
+        actual |= {(p.rollout, p.token_ids): part for p, part in zip(batch.segments, parts, strict=True)}
 
     plain = load_model(folder, "cpu").train(architecture == "rwkv")
 
@@ -93,7 +93,7 @@ def test_logprobs_and_gradients_equal_those_of_plain_rows(name, smallest_weight,
         return plain(*args, **kwargs)
 
     for index, sample in enumerate(samples):
-        found = torch.cat([actual[index, trace] for trace in sample.rollout.traces])
+        found = torch.cat([actual[index, trace.token_ids] for trace in sample.rollout.traces])
         torch.testing.assert_close(found, plain_scores(forgetful, sample.rollout)[0], atol=1e-4, rtol=0)
 
     trainer = make_trainer(folder, optim=STILL, loss=loss)

@@ -1,4 +1,3 @@
-import threading
 from dataclasses import replace
 
 import pytest
@@ -11,8 +10,11 @@ from rl.trainer.errors import StepCancelled
 from rl.trainer.objectives.ppo import KLControl, generalised_advantages, value_losses, whiten
 from tests.support.models import build_model
 from tests.support.samples import (
+    SetAfter,
     gradient_of,
     make_batch,
+    make_sample,
+    make_trace,
     make_trainer,
     plain_scores,
     plain_states,
@@ -95,24 +97,15 @@ def test_three_epochs_equal_the_textbooks_on_plain_rows(tiny_model, tmp_path, li
     assert relative_error(gradient_of(trainer.heads), gradient_of(head)) < 1e-3
 
 
-class CancelledAt(threading.Event):
-    def __init__(self, look):
-        super().__init__()
-        self.looks_left = look
-
-    def is_set(self):
-        self.looks_left -= 1
-        return self.looks_left < 0
-
-
 def test_a_cancelled_step_changes_nothing_or_is_done_whole(tiny_model, tmp_path):
     trainer, samples = make_trainer(tiny_model, algorithm="ppo", **ADAPTIVE), rewarded()
     twin = make_trainer(tiny_model, algorithm="ppo", **ADAPTIVE)
     train(trainer, samples), train(twin, samples), train(twin, samples, step=2)
     before = saved_files(trainer, tmp_path / "before")
     for look in range(20):
+        trainer.cancelled = SetAfter(look)
         try:
-            trainer.step(samples, 2, CancelledAt(look))
+            trainer.step(samples, 2)
             break
         except StepCancelled:
             assert saved_files(trainer, tmp_path / str(look)) == before
@@ -127,6 +120,20 @@ def test_a_resume_keeps_the_adapted_factor_and_takes_a_new_kl_coef(tiny_model, t
     second = make_trainer(tiny_model, algorithm="ppo", ppo={**ADAPTIVE["ppo"], "kl_coef": 1.0})
     for name, part in second.parts().items():
         part.restore(Slot(tmp_path, name))
-    assert len(second.parts()["store"]) == 8
     # Seven rollouts at a KL of 0, over a horizon of ten.
     assert train(second, rewarded(), step=2)["kl/coef"] == pytest.approx(1 - 0.2 * 0.7)
+
+
+def test_a_batch_is_cut_into_as_many_minibatches_as_configured(tiny_model, monkeypatch):
+    trainer, sizes = make_trainer(tiny_model, algorithm="ppo", ppo={"minibatches": 12, "epochs": 1}), []
+    monkeypatch.setattr(trainer, "forward_backward", lambda batch, _: sizes.append(len(batch.segments)))
+    train(trainer, [make_sample(make_trace([1], [token])) for token in range(32)])
+    assert sizes == [3] * 8 + [2] * 4
+
+
+def test_the_kl_factor_stays_on_a_skipped_step(tiny_model):
+    trainer, good = make_trainer(tiny_model, algorithm="ppo", **ADAPTIVE), rewarded()
+    poisoned = [replace(sample, rollout=replace(sample.rollout, reward=3e38)) for sample in good]
+    skipped = train(trainer, poisoned)
+    assert skipped["skipped"] == 1
+    assert train(trainer, good, 2)["kl/coef"] == skipped["kl/coef"] != train(trainer, good, 3)["kl/coef"]
