@@ -103,7 +103,7 @@ def digest(path: Path) -> str:
         for file in files_under(path) if path.is_dir() else [path]:
             state.update(os.fsencode(file.relative_to(path)))
             with file.open("rb") as stream:
-                hashlib.file_digest(stream, lambda: state)  # type: ignore[arg-type, return-value]
+                hashlib.file_digest(stream, lambda: state)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return state.hexdigest()

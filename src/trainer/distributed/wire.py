@@ -47,7 +47,7 @@ def unpack_arguments(method: Callable[..., Any], packed: Any) -> tuple[Any, ...]
 @cache
 def _arguments_of(method: Callable[..., Any]) -> TypeAdapter[tuple[Any, ...]]:
     hints = tuple(hint for name, hint in get_type_hints(method).items() if name != "return")
-    return TypeAdapter(GenericAlias(tuple, hints))
+    return TypeAdapter(GenericAlias(tuple, hints))  # type: ignore[arg-type]
 
 
 def _encode(value: Any) -> Tensor:
