@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -74,13 +74,14 @@ def launch_run(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
     def watch(config: RunConfig, run_id: str, step: int) -> AbstractContextManager["RunObserver"]:
         from .view.watch import watch_run
 
-        return watch_run(config, logs, run_id=run_id, step=step)
+        resume = plan().resume
+        parent = resume.checkpoint.path if resume and not resume.is_own else None
+        return watch_run(config, logs, run_id=run_id, step=step, parent=parent)
 
     if follow_under_torchrun():
         return 0
-    return launch(
-        lambda: RunLocation.of(layers).folder, partial(make_plan, layers, trust_code=trust_code), logs, watch
-    )
+    plan = cache(partial(make_plan, layers, trust_code=trust_code))
+    return launch(lambda: RunLocation.of(layers).folder, plan, logs, watch)
 
 
 def train_for_caller(args: list[str], import_path: list[str]) -> tuple[int, str]:

@@ -23,7 +23,9 @@ def measure(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:
         return figures
     figures["reward/mean"] = fmean(means)
     if len(means) > 1:
-        figures["reward/ci_low"], figures["reward/ci_high"] = confidence_interval(means)
+        low, high = confidence_interval(means)
+        floor, ceiling = reward_scale([reward for group in groups for reward in group.rewards])
+        figures["reward/ci_low"], figures["reward/ci_high"] = max(low, floor), min(high, ceiling)
     for k in _sizes(max(len(group.rewards) for group in groups)):
         figures[f"pass@{k}"] = fmean(
             pass_at_k(len(group.rewards), sum(reward >= pass_threshold for reward in group.rewards), k)
@@ -41,6 +43,12 @@ def measure(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:
 def pass_at_k(tries: int, passes: int, k: int) -> float:
     """The chance that k of the tries, drawn without replacement, hold a pass: an unbiased estimate."""
     return 1 - math.comb(tries - passes, k) / math.comb(tries, k)
+
+
+def reward_scale(rewards: Sequence[float]) -> tuple[float, float]:
+    """The lowest and highest reward: 0 and 1, unless some lie beyond. Penalties alone end at 0."""
+    lowest, highest = min(rewards), max(rewards)
+    return min(lowest, 0.0), 0.0 if lowest < 0 and highest <= 0 else max(highest, 1.0)
 
 
 def confidence_interval(values: Sequence[float]) -> tuple[float, float]:

@@ -29,6 +29,11 @@ def test_a_real_resumed_run_is_reported(run, tmp_path):
     assert f"Held-out reward  {first:.3f} -> {last:.3f} (steps 0 and 3)" in result.output
 
 
+def test_a_real_step_without_signal_reads_as_skipped(run):
+    result = run("run", "--max-steps", 1, "--orchestrator.environment.args", '{"constant": 1}').succeeded()
+    assert "Step 1/1  reward 1.000  skipped (no signal)" in result.output and "loss" not in result.output
+
+
 def test_a_run_that_was_killed_in_the_middle_of_a_line_is_reported(tmp_path):
     folder = write_run(tmp_path / "run", 3, loss=float("nan"))
     for name in ("metrics.jsonl", "rollouts/step_3.jsonl"):

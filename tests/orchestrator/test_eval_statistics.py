@@ -23,6 +23,14 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_pass():
             assert pass_at_k(6, passes, k) == pytest.approx(fmean(map(any, combinations(tries, k))))
 
 
+@pytest.mark.parametrize(
+    ("rewards", "ends"), [((1, 1, 0.2), (0, 1)), ((10, 10, 2), (0, 10)), ((-1, -0.1, -0.1), (-1, 0))]
+)
+def test_an_interval_ends_within_the_rewards_scale(rewards, ends):
+    figures = measure([group(reward) for reward in rewards], 1)
+    assert (figures["reward/ci_low"], figures["reward/ci_high"]) == ends
+
+
 def test_intervals_match_published_values():
     assert confidence_interval([0] * 10) == pytest.approx((0, 0.2775), abs=1e-4)
     assert confidence_interval([0, 1] * 50) == pytest.approx((0.4038, 0.5962), abs=1e-4)

@@ -67,5 +67,24 @@ def write_evaluation(folder, step, rewards):
     write_rows(RunLog(folder).eval_samples_path(step), rows)
 
 
+def write_regraded_run(folder, old=7, new=2**63):
+    """Eight steps. After step 4, a grader that paid 0.9 for anything gives way to a strict one."""
+    write_run(folder, 0)
+    rows = [
+        {"step": 0},
+        *(row_of(step, reward__mean=0.9 if step <= 4 else step / 50) for step in range(1, 9)),
+    ]
+    held_out = {0: (0.8, 0.9), 2: (0.9, 0.9), 4: (0.9, 1.0), 6: (0.1, 0.2), 8: (0.2, 0.4)}
+    for step, row in enumerate(rows):
+        grader = old if step <= 4 else new
+        if step and grader:
+            row["grader/batch"] = grader
+        if step in held_out:
+            write_evaluation(folder, step, dict(zip("ab", ([each] for each in held_out[step]), strict=True)))
+            row |= {"eval/reward/mean": sum(held_out[step]) / 2} | ({"grader": grader} if grader else {})
+    write_rows(folder / "metrics.jsonl", rows)
+    return rows
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from ...orchestrator.eval_statistics import confidence_interval
+from ...orchestrator.eval_statistics import confidence_interval, reward_scale
 from .run_files import ProblemKey
 
 
@@ -42,6 +42,7 @@ def compare(before: Mapping[ProblemKey, float], after: Mapping[ProblemKey, float
         # Centred, since changes that are all 0 or 1 would be taken for passes and fails.
         mean = fmean(changes)
         low, high = confidence_interval([change - mean for change in changes])
-        interval = mean + low, mean + high
+        floor, ceiling = reward_scale([*before.values(), *after.values()])
+        interval = max(mean + low, floor - ceiling), min(mean + high, ceiling - floor)
     first, second = (fmean(rewards[key] for key in shared) for rewards in (before, after))
     return Difference(len(shared), first, second, interval)

@@ -2,12 +2,13 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { runs, comparisons } = JSON.parse(byId("data").textContent);
+const { runs, comparisons, whyNoComparison, parts } = JSON.parse(byId("data").textContent);
 const COLOURS = ["#2f7ed8", "#e8801a", "#1aa37a", "#c9518f", "#8465d6", "#a89218", "#2aa9c4", "#7f8a98"];
 const POOLS = { easy: "#1aa37a", normal: "#7f8a98", hard: "#d5574b" };
 const MAIN_CHARTS = {
   "reward/mean": "Reward",
   "eval/reward/mean": "Held-out reward, with its 95% interval",
+  ...parts,
   loss: "Loss",
   entropy: "Entropy",
   "completion/mean_tokens": "Tokens in a completion",
@@ -48,17 +49,19 @@ function duration(seconds) {
 }
 
 function showRuns() {
-  const ends = (curve) => (curve ? `${fixed(curve.y[0])} → ${fixed(curve.y.at(-1))}` : "–");
+  const trend = (text) => text?.replace("->", "→") ?? "–";
   const rows = runs.map((run) => [
     tag(run),
     run.config["model.name"] ?? "–",
     count(run.step),
     duration(run.seconds),
     count(run.launches.filter((launch) => launch.resumed).length),
-    ends(run.curves["reward/mean"]),
-    ends(run.curves["eval/reward/mean"]),
+    trend(run.reward),
+    trend(run.heldOut),
   ]);
   byId("runs").append(table(["Run", "Model", "Steps", "Time", "Resumes", "Reward", "Held-out reward"], rows));
+  const notes = runs.flatMap((run) => run.notes.map((note) => [tag(run), `: ${note}`]));
+  byId("runs").append(...notes.map((note) => element("p", { className: "note" }, ...note)));
   byId("legend").append(...runs.map(tag));
 }
 
@@ -67,30 +70,42 @@ function showRuns() {
 // Plotly reads a few HTML tags in its labels.
 const plain = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
 
+// A line never joins the rewards of two graders.
 function traces(run, metric) {
   const curve = run.curves[metric];
   if (!curve) return [];
-  const line = {
-    x: curve.x,
-    y: curve.y,
-    name: plain(run.name),
-    mode: curve.x.length < 40 ? "lines+markers" : "lines",
-    line: { color: run.colour, width: 1.6 },
-    marker: { size: 5 },
-  };
   const bounds = ["low", "high"].map((end) =>
     metric === "eval/reward/mean" ? run.curves[`eval/reward/ci_${end}`] : curve[end] && { x: curve.x, y: curve[end] },
   );
-  if (!bounds.every(Boolean)) return [line];
-  const edge = { mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  const [low, high] = bounds.map(({ x, y }) => ({ ...edge, x, y }));
-  return [low, { ...high, fill: "tonexty", fillcolor: `${run.colour}26` }, line];
+  return [0, ...curve.cuts].flatMap((start, index) => {
+    const isInside = (step) => step >= start && step < (curve.cuts[index] ?? Infinity);
+    const segment = ({ x, y }) => ({ x: x.filter(isInside), y: y.filter((_, at) => isInside(x[at])) });
+    const line = {
+      ...segment(curve),
+      name: plain(run.name),
+      line: { color: run.colour, width: 1.6 },
+      marker: { size: 5 },
+    };
+    line.mode = line.x.length < 40 ? "lines+markers" : "lines";
+    if (!bounds.every(Boolean)) return [line];
+    const edge = { mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+    const [low, high] = bounds.map((bound) => ({ ...edge, ...segment(bound) }));
+    if (low.x.length > 1) return [low, { ...high, fill: "tonexty", fillcolor: `${run.colour}26` }, line];
+    // A band needs two points.
+    const bar = { array: [high.y[0] - line.y[0]], arrayminus: [line.y[0] - low.y[0]], thickness: 1 };
+    return [{ ...line, error_y: { ...bar, color: run.colour, symmetric: false } }];
+  });
 }
 
-function resumeMarks(run) {
-  const steps = new Set(run.launches.filter((launch) => launch.resumed).map((launch) => launch.step));
-  const line = { color: run.colour, width: 1, dash: "dot" };
-  return [...steps].map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line }));
+function marks(run, metric) {
+  const mark = (x, dash) => {
+    const line = { color: run.colour, width: 1, dash };
+    return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+  };
+  const starts = run.launches.filter((launch) => launch.resumed || launch.parent).map((launch) => launch.step);
+  const label = { text: "new grader", textposition: "end", textangle: 0, xanchor: "left", yanchor: "top" };
+  const cuts = (run.curves[metric]?.cuts ?? []).map((x) => ({ ...mark(x, "solid"), label }));
+  return [...[...new Set(starts)].map((x) => mark(x, "dot")), ...cuts];
 }
 
 function plot(node, data, shapes) {
@@ -120,17 +135,19 @@ const watcher = new IntersectionObserver((entries) => {
   }
 });
 
-function addChart(parent, caption, data, marked) {
+function addChart(parent, caption, data, shapes) {
   const node = element("div", { className: "plot" });
   parent.append(element("figure", {}, element("figcaption", {}, ...caption), node));
-  waiting.set(node, () => plot(node, data, marked.flatMap(resumeMarks)));
+  waiting.set(node, () => plot(node, data, shapes));
   watcher.observe(node);
 }
 
 function showCurves() {
   const metrics = new Set(runs.flatMap((run) => Object.keys(run.curves)));
-  const add = (parent, metric, caption) =>
-    addChart(byId(parent), [caption], runs.flatMap((run) => traces(run, metric)), runs);
+  const add = (parent, metric, caption) => {
+    const ofAll = (draw) => runs.flatMap((run) => draw(run, metric));
+    addChart(byId(parent), [caption], ofAll(traces), ofAll(marks));
+  };
   for (const [metric, caption] of Object.entries(MAIN_CHARTS)) {
     if (metrics.delete(metric)) add("main-charts", metric, caption);
   }
@@ -144,7 +161,7 @@ function showPools() {
       const { x, y } = run.curves[`buffer/pool/${name}`];
       return { x, y, name, stackgroup: "pools", line: { color: colour, width: 1 } };
     });
-    addChart(byId("pools"), [`Pools of ${run.name}:`, ...pools.flatMap((pool) => [" ", tag(pool)])], data, [run]);
+    addChart(byId("pools"), [`Pools of ${run.name}:`, ...pools.flatMap((pool) => [" ", tag(pool)])], data, marks(run));
   }
 }
 
@@ -155,13 +172,13 @@ function showEvaluations() {
     problems ? `${fixed(before)} → ${fixed(after)}` : "–",
     problems ? signed(after - before) : "–",
     interval ? interval.map(signed).join(" to ") : "–",
-    count(problems ?? 0),
+    problems ? count(problems) : "–",
     span(verdict, verdict),
   ]);
   byId("evaluations").append(
     rows.length
-      ? table(["From", "To", "Held-out reward", "Difference", "95% interval", "Problems", "Verdict"], rows)
-      : element("p", {}, "There are no two evaluations to compare. To get them, train with --eval.holdout 0.1."),
+      ? table(["From", "To", "Reward on these problems", "Difference", "95% interval", "Problems", "Verdict"], rows)
+      : element("p", {}, `There is nothing to compare. ${whyNoComparison}`),
   );
 }
 
@@ -262,10 +279,10 @@ function showConfig() {
   byId("only-differences").addEventListener("input", showSettings);
   showSettings();
   const rows = runs.flatMap((run) =>
-    run.launches.map(({ time, resumed, step, changes }) => [
+    run.launches.map(({ time, resumed, parent, step, changes }) => [
       tag(run),
       time.replace("T", " "),
-      resumed ? `Resumed from step ${step}` : "Started",
+      resumed ? `Resumed from step ${step}` : parent ? `Started from ${parent}` : "Started",
       changes.join("\n"),
     ]),
   );

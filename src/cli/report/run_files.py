@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,19 +17,36 @@ logger = logging.getLogger(__name__)
 ProblemKey = tuple[str, str, str]
 """The environment, the id and the prompt: two datasets may both number their problems from 1."""
 
+PARENT = Path("logs/parent")
+"""In a branch, what it keeps of the run that it started from."""
+
 
 @dataclass(frozen=True)
 class RunFiles:
     folder: Path
+    is_trusted: bool = True
+    """If not, a link that leads out of the folder is not followed."""
 
     def metrics(self) -> list[dict[str, float]]:
-        """A row for each step, in order, with only its finite numbers."""
-        rows = (
-            {name: value for name, value in row.items() if is_number(value)}
-            for row in read_rows(self.folder / METRICS)
-        )
-        by_step = {row["step"]: row for row in rows if "step" in row}
+        """A row for each step, in order, with only its numbers. A branch's begin with its parent's."""
+        by_step: defaultdict[int, dict[str, float]] = defaultdict(dict)
+        for path in filter(self._may_read, (self.folder / PARENT / METRICS, self.folder / METRICS)):
+            for row in read_rows(path):
+                if isinstance(step := row.get("step"), int) and 0 <= step < 2**53:
+                    by_step[step] |= {name: value for name, value in row.items() if is_number(value)}
         return [by_step[step] for step in sorted(by_step)]
+
+    def branch_step(self) -> int | None:
+        """The step of the checkpoint that the folder's first launch started from, if it did."""
+        first = next(iter(self.launches()), {})
+        return int(first["step"]) if first.get("resumed_from") else None
+
+    def branch_note(self) -> str | None:
+        if (step := self.branch_step()) is None:
+            return None
+        if (self.folder / PARENT / METRICS).is_file():
+            return f"Steps up to {step} are those of the run that this one branched from."
+        return f"This run started from a checkpoint of step {step}, and has no record of earlier steps."
 
     def launches(self) -> list[dict[str, Any]]:
         return [row for row in read_rows(self.folder / "history.jsonl") if is_number(row.get("step"))]
@@ -39,7 +55,8 @@ class RunFiles:
         return _by_step(self.folder / ROLLOUTS)
 
     def eval_files(self) -> dict[int, Path]:
-        return _by_step(self.folder / EVALS)
+        paths = _by_step(self.folder / PARENT / EVALS) | _by_step(self.folder / EVALS)
+        return {step: paths[step] for step in sorted(paths) if self._may_read(paths[step])}
 
     def eval_steps(self) -> list[int]:
         return list(self.eval_files())
@@ -52,6 +69,14 @@ class RunFiles:
                 key = str(row.get("environment")), str(row.get("problem_id")), question(row.get("prompt"))
                 rewards[key].append(row["reward"])
         return {key: fmean(values) for key, values in rewards.items()}
+
+    def _may_read(self, path: Path) -> bool:
+        if not path.is_file():
+            return False
+        if self.is_trusted or path.resolve().is_relative_to(self.folder.resolve()):
+            return True
+        logger.warning("%s leads out of that run's folder, so it is left out.", path)
+        return False
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -73,7 +98,8 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < math.inf
+    """Finite, and with room to be summed and squared."""
+    return isinstance(value, int | float) and abs(value) < 1e150
 
 
 def question(prompt: Any) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 
 from ...run.config import RunConfig
-from .curves import Curves
+from ..report.curves import Curves
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Advisor:
     def on_step(self) -> None:
         self._steps += 1
         # The launch may have changed the very setting, and its first batches were sampled before that.
-        is_resumed = len(self._curves["loss"]) > self._steps
+        is_resumed = len(self._curves["time/step"]) > self._steps
         if is_resumed and self._steps < _MANY_STEPS:
             return
         for check in list(self._checks):

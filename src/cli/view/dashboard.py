@@ -12,8 +12,8 @@ from ...core.records import Rollout
 from ...orchestrator.batches.batch import Batch
 from ...orchestrator.callbacks import Phase
 from ...run.config import RunConfig
+from ..report.curves import HELD_OUT, Curves, reward_parts
 from ..report.run_files import question
-from .curves import Curves
 from .widgets import Activity, bar, chart, cut, duration, one_line
 
 _PHASES = {
@@ -33,7 +33,8 @@ class Facts:
     step: int
     row: Mapping[str, float]
     """The latest row of metrics."""
-    evaluation: tuple[int, float] | None = None
+    evaluation: Mapping[str, float]
+    """The latest row with a held-out reward."""
     checkpoint: Path | None = None
     best: Rollout | None = None
     worst: Rollout | None = None
@@ -62,9 +63,8 @@ class Dashboard:
     def on_eval_progress(self, done: int, total: int) -> None:
         self._evaluated = done, total
 
-    def on_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        if "eval/reward/mean" in metrics:
-            self._facts = replace(self._facts, evaluation=(step, metrics["eval/reward/mean"]))
+    def on_evaluation(self, row: Mapping[str, float]) -> None:
+        self._facts = replace(self._facts, evaluation=row)
 
     def on_save(self, path: Path) -> None:
         self._facts = replace(self._facts, checkpoint=path)
@@ -110,10 +110,12 @@ class Dashboard:
         return [*(self._charts(width, rows) if rows >= 2 else []), *figures, *samples][:room]
 
     def _charts(self, width: int, rows: int) -> list[Text]:
-        names = [name for name in _CHARTS if self._curves[name]][: max(1, width // 30)]
+        # Copies, since the loop's thread adds to them.
+        curves = {name: self._curves[name][:] for name in _CHARTS}
+        names = [name for name in _CHARTS if curves[name]][: max(1, width // 30)]
         lines = [Text() for _ in range(rows + 1)] if names else []
         for name in names:
-            (title, style), values, room = _CHARTS[name], self._curves[name][:], width // len(names)
+            (title, style), values, room = _CHARTS[name], curves[name], width // len(names)
             heading = Text.assemble((f"{title:>8}", "bold"), f" {values[-1]:.3f}")
             for line, part in zip(lines, [heading, *chart(values, room, rows, style)], strict=True):
                 part.truncate(room, pad=True)
@@ -122,10 +124,13 @@ class Dashboard:
 
     def _figures(self, facts: Facts) -> dict[str, str]:
         return {
+            "Parts": _parts(facts.row, held_out=False),
             "Speed": self._speed(),
             "Idle": self._idle(),
             "Buffer": _buffer(facts.row),
-            "Held-out": self._held_out(facts),
+            "Held-out": self._held_out(facts.evaluation),
+            "  parts": _parts(facts.evaluation, held_out=True),
+            "Grader": self._curves.grader_change() or "",
             "Checkpoint": one_line(str(facts.checkpoint or "none yet")),
         }
 
@@ -144,15 +149,20 @@ class Dashboard:
         )
         return f"trainer {trainer:.0%} of the time, sampler {sampler:.0%}"
 
-    def _held_out(self, facts: Facts) -> str:
-        if facts.evaluation is None:
+    def _held_out(self, row: Mapping[str, float]) -> str:
+        if not row:
             return ""
-        step, reward = facts.evaluation
-        rewards = self._curves["eval/reward/mean"]
-        return f"{reward:.3f} at step {step}" + (f", from {rewards[0]:.3f}" if len(rewards) > 1 else "")
+        rewards, steps = self._curves[HELD_OUT][:2], self._curves.steps(HELD_OUT)
+        since = f", from {rewards[0]:.3f} at step {steps[0]:.0f}" if len(rewards) > 1 else ""
+        return f"{row[HELD_OUT]:.3f} at step {row['step']}{since}"
 
     def _recent(self, name: str) -> float:
         return fmean(self._curves[name][-_RECENT_STEPS:] or [0.0])
+
+
+def _parts(row: Mapping[str, float], *, held_out: bool) -> str:
+    parts = reward_parts(row, held_out=held_out)
+    return one_line(", ".join(f"{label} {row[name]:.3f}" for name, label in parts.items()))
 
 
 def _buffer(row: Mapping[str, float]) -> str:

@@ -1,52 +1,44 @@
 """The end of a run: what improved, where the model is, and what to run next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 from ...core.text import command_line
 from ...orchestrator.checkpoint.store import store_at
 from ...run.config import RunConfig
+from ..report.curves import HELD_OUT, Curves
 from ..report.paired import compare
 from ..report.run_files import RunFiles
-from .curves import Curves
 
 
 def summary(config: RunConfig, curves: Curves, step: int) -> str:
-    folder = config.output_dir
+    folder, files = config.output_dir, RunFiles(config.output_dir)
+    trained, sampled = curves.trend("reward/mean"), curves.trend("reward/sampled_mean")
+    figures = {
+        "Training reward": trained,
+        # A buffer that filters by reward holds the mean of what it trains on steady, however much is learnt.
+        "Sampled reward": sampled if sampled != trained else None,
+        "Training loss": None if trained else curves.trend("loss"),
+        "Held-out reward": curves.trend(HELD_OUT),
+        "Held-out change": _held_out_change(curves, files),
+    }
     return "\n".join(
         [
             f"Finished at step {step}. The model is in {folder / 'model'}.",
-            *_training(curves),
-            *_held_out(RunFiles(folder)),
+            *(f"  {label:<16} {text}" for label, text in figures.items() if text),
+            *(f"  {note}" for note in (files.branch_note(), curves.grader_note()) if note),
             "Next:",
             *(f"  {command_line(args)}" for args in _next_commands(config, step)),
         ]
     )
 
 
-def _training(curves: Curves) -> Iterator[str]:
-    # A buffer that filters by reward holds the mean of what it trains on steady, however much is learnt.
-    rewards = curves["reward/sampled_mean"] or curves["reward/mean"]
-    label, values = ("Training reward", rewards) if rewards else ("Training loss", curves["loss"])
-    if len(values) > 1:
-        yield f"  {label:<16} {_first_and_last(values)}"
-
-
-def _first_and_last(values: Sequence[float]) -> str:
-    count = min(max(len(values) // 5, 1), 20)
-    steps = "step" if count == 1 else f"{count} steps"
-    return f"{fmean(values[:count]):.3f} -> {fmean(values[-count:]):.3f} (first and last {steps})"
-
-
-def _held_out(files: RunFiles) -> Iterator[str]:
-    steps = files.eval_steps()
-    if len(steps) < 2:
-        return
-    first, last = steps[0], steps[-1]
-    if change := compare(files.held_out_rewards(first), files.held_out_rewards(last)):
-        yield f"  Held-out reward  {change.before:.3f} -> {change.after:.3f} (steps {first} and {last})"
-        yield f"  Held-out change  {change}"
+def _held_out_change(curves: Curves, files: RunFiles) -> str | None:
+    steps = curves.steps(HELD_OUT)
+    if len(steps) < 2 or not {steps[0], steps[-1]} <= files.eval_files().keys():
+        return None
+    change = compare(files.held_out_rewards(int(steps[0])), files.held_out_rewards(int(steps[-1])))
+    return str(change or "unknown: the two evaluations have no problem in common")
 
 
 def _next_commands(config: RunConfig, step: int) -> Iterator[list[str]]:

@@ -17,6 +17,7 @@ from ...core.disk import replace_file
 from ...core.processes import Child
 from ...run.config import RunConfig
 from ...run.dump import saved_table
+from ..report.curves import GRADERS
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ class Tracker:
         elif self._feeder.backlog >= _BACKLOG:
             self._give_up("has stopped reading")
         else:
-            lines = [json.dumps(row).encode() + b"\n" for row in rows]
+            metrics = ({name: row[name] for name in row if name not in GRADERS} for row in rows)
+            lines = [json.dumps(row).encode() + b"\n" for row in metrics]
             self._feeder.submit(lambda: self._pipe.writelines(lines))
             self._feeder.submit(self._pipe.flush)
 

@@ -10,9 +10,10 @@ from ...orchestrator.batches.batch import Batch
 from ...orchestrator.callbacks import Phase
 from ...orchestrator.checkpoint.store import CheckpointStore
 from ...run.config import RunConfig
+from ..report.branch import copy_parent_history
+from ..report.curves import HELD_OUT, Curves
 from ..report.run_files import RunFiles
 from .advice import Advisor
-from .curves import Curves
 from .dashboard import Dashboard, Facts
 from .disk import DiskWatch
 from .logs import Logs
@@ -36,6 +37,7 @@ class Watch:
     disk: DiskWatch
     trackers: Sequence[Tracker]
     step: int
+    _has_noted_the_grader: bool = False
 
     def on_phase(self, phase: Phase) -> None:
         self.dashboard.on_phase(phase)
@@ -55,7 +57,6 @@ class Watch:
         # An evaluation inside a step comes again in that step's row.
         if step == self.step:
             self._record({"step": step, **metrics})
-        self.dashboard.on_evaluation(step, metrics)
 
     def on_save(self, path: Path) -> None:
         self.dashboard.on_save(path)
@@ -75,14 +76,24 @@ class Watch:
         self.logs.end_live()
 
     def _record(self, row: Mapping[str, float]) -> None:
+        note = self.curves.grader_note()
         self.curves.add(row)
+        if self.curves.grader_note() != note and not self._has_noted_the_grader:
+            self._has_noted_the_grader = True
+            logger.warning("%s", self.curves.grader_note())
+        if HELD_OUT in row:
+            self.dashboard.on_evaluation(row)
         for tracker in self.trackers:
             tracker.send(row)
 
 
 @contextmanager
-def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Iterator[Watch]:
-    """Entered once the run folder is as it was at `step`."""
+def watch_run(
+    config: RunConfig, logs: Logs, *, run_id: str, step: int, parent: Path | None = None
+) -> Iterator[Watch]:
+    """Entered once the run folder is as it was at `step`. `parent` is another run's checkpoint of it."""
+    if parent is not None:
+        copy_parent_history(parent, step, config.output_dir)
     earlier = RunFiles(config.output_dir).metrics()
     curves, facts = Curves(earlier), _facts_so_far(config, earlier, step)
     dashboard = Dashboard(config, curves, facts)
@@ -98,24 +109,33 @@ def watch_run(config: RunConfig, logs: Logs, *, run_id: str, step: int) -> Itera
         watch.close(_STOP_SECONDS)
 
 
-def _step_line(metrics: Mapping[str, float], max_steps: int) -> str:
-    columns = (
-        ("reward/mean", "reward {:.3f}"),
-        ("loss", "loss {:+.3f}"),
-        ("grad_norm", "grad {:.2f}"),
-        ("lr", "lr {:.1e}"),
-        ("time/step", "{:.1f} s"),
-    )
-    step = f"Step {metrics['step']:>{len(str(max_steps))}}/{max_steps}"
-    return "  ".join([step, *(form.format(metrics[key]) for key, form in columns if key in metrics)])
+def _step_line(row: Mapping[str, float], max_steps: int) -> str:
+    def column(key: str, form: str) -> str:
+        return form.format(row[key]) if key in row else ""
+
+    reward, sampled = column("reward/mean", "{:.3f}"), column("reward/sampled_mean", "{:.3f}")
+    update = [column("loss", "loss {:+.3f}"), column("grad_norm", "grad {:.2f}"), column("lr", "lr {:.1e}")]
+    columns = [
+        f"Step {row['step']:>{len(str(max_steps))}}/{max_steps}",
+        reward and f"reward {reward}",
+        f"sampled {sampled}" if sampled not in ("", reward) else "",
+        *([f"skipped ({_skip_reason(row)})"] if row.get("skipped") else update),
+        column("time/step", "{:.1f} s"),
+    ]
+    return "  ".join(filter(None, columns))
+
+
+def _skip_reason(row: Mapping[str, float]) -> str:
+    if row.get("tokens/trained"):
+        return "not finite"
+    return "no signal" if row.get("tokens/trainable") else "no tokens to train on"
 
 
 def _facts_so_far(config: RunConfig, rows: Sequence[Mapping[str, float]], step: int) -> Facts:
     store = CheckpointStore(config.output_dir / "checkpoints")
-    evaluations = [(int(row["step"]), row["eval/reward/mean"]) for row in rows if "eval/reward/mean" in row]
     return Facts(
         step,
         row=rows[-1] if rows else {},
-        evaluation=evaluations[-1] if evaluations else None,
+        evaluation=next((row for row in reversed(rows) if HELD_OUT in row), {}),
         checkpoint=store.path(step) if step in store.steps() else None,
     )

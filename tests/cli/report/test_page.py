@@ -1,6 +1,7 @@
 """The report as Chromium shows it."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 import tomli_w
@@ -8,7 +9,7 @@ import tomli_w
 from rl.core.text import printable
 from tests.support.browser import running_browser
 from tests.support.runs import rl
-from tests.support.watching import AWKWARD, write_evaluation, write_rows, write_run
+from tests.support.watching import AWKWARD, write_evaluation, write_regraded_run, write_rows, write_run
 
 NAME = "<b>second & <a href='x'>run"
 
@@ -26,10 +27,32 @@ def page(tmp_path_factory):
     write_rows(first / "history.jsonl", launches)
     write_evaluation(first, 3, {"a": [0.1], "b": [0.5], "c": [0.3]})
     write_evaluation(second, 3, {"c": [0.6], "b": [0.7], "a": [0.35]})
-    rl("report", first, second, "--out", root / "report.html").succeeded()
+    with shown(root, first, second) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def regraded(tmp_path_factory):
+    """A run whose reward has two parts, and whose grader changed so that no evaluations can be compared."""
+    root = tmp_path_factory.mktemp("regraded")
+    rows = write_regraded_run(root / "run")
+    rows[8] |= {f"{kind}/{name}": 1 for kind in ("score", "eval/scores") for name in ("exact", "<b>")}
+    write_rows(root / "run/metrics.jsonl", rows)
+    for step in (0, 2, 8):
+        (root / f"run/evals/step_{step}.jsonl").unlink()
+    with shown(root, root / "run") as browser:
+        yield browser
+
+
+@contextmanager
+def shown(root, *folders):
+    rl("report", *folders, "--out", root / "report.html").succeeded()
     with running_browser(root / "profile") as browser:
         browser.open(root / "report.html")
-        browser.wait_for("document.querySelector('#pools .scatterlayer path')")
+        # A chart is drawn when it comes into view.
+        for charts in ("#main-charts", "#pools"):
+            browser.evaluate(f"document.querySelector('{charts}').scrollIntoView()")
+            browser.wait_for(f"document.querySelector('{charts} .scatterlayer path')")
         yield browser
 
 
@@ -84,3 +107,19 @@ def test_text_stays_text_and_nothing_is_fetched(page):
     assert page.evaluate("window.ran") is None
     assert [url.rpartition("/")[2] for url in page.requests] == ["report.html"]
     assert page.complaints == []
+
+
+def test_a_rewards_parts_are_among_the_first_charts(regraded):
+    parts = [f"{kind} part: {name}" for kind in ("Reward", "Held-out") for name in ("<b>", "exact")]
+    assert regraded.texts("#main-charts figcaption")[2:7] == [*parts, "Loss"]
+
+
+def test_no_line_joins_two_graders(regraded):
+    charts = "[...document.querySelectorAll('#main-charts .plot')].slice(0, 2)"
+    regraded.wait_for(f"{charts}.every(chart => chart.data)")
+    steps = regraded.evaluate(f"{charts}.map(chart => chart.data.map(trace => trace.x))")
+    assert steps == [[[1, 2, 3, 4], [5, 6, 7, 8]], [[0, 2, 4], [6, 8]]]
+    assert regraded.evaluate(f"{charts}.map(chart => chart.layout.shapes.map(mark => mark.x0))") == [[5], [6]]
+    assert "changed at step 5 in training and at step 6 in evaluation." in regraded.texts("#runs p")[0]
+    assert regraded.texts("#evaluations p")[-1].endswith("No two evaluations in a row had the same grader.")
+    assert regraded.complaints == []

@@ -22,6 +22,12 @@ def test_one_more_solved_problem_is_not_called_an_improvement():
     assert str(compare(before, before)) == "+0.000 (no interval, 20 problems): no change"
 
 
+def test_the_interval_holds_no_change_that_rewards_cannot_make():
+    before, after = dict.fromkeys(range(10), 0.0), dict.fromkeys(range(10), 1.0) | {0: 0.0}
+    assert compare(before, after).interval == pytest.approx((0.674, 1), abs=1e-3)
+    assert compare(after, before).interval == pytest.approx((-1, -0.674), abs=1e-3)
+
+
 def test_only_problems_with_a_reward_on_both_sides_are_paired(tmp_path):
     write_evaluation(tmp_path, 0, {"a": [0, 1], "b": [0, None], "failed": [None], "gone": [1]})
     write_evaluation(tmp_path, 5, {"b": [1, 1], "a": [1, 1], "failed": [1], "new": [0]})

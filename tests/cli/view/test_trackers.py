@@ -42,6 +42,17 @@ def test_a_tracker_that_joins_at_a_resume_gets_the_earlier_steps(watching, tmp_p
     assert scalars(tmp_path, "loss") == [(1, 1), (2, 2)]
 
 
+def test_fingerprints_are_no_curves(watching, tmp_path):
+    write_rows(tmp_path / "metrics.jsonl", [row_of(1, grader=7)])
+    with watching("--log.tensorboard", step=1) as observer:
+        observer.on_step(batch_of(2), row_of(2, grader__batch=7))
+        observer.on_finish(2)
+    assert len(scalars(tmp_path, "loss")) == 2
+    for name in ("grader", "grader/batch"):
+        with pytest.raises(KeyError):
+            scalars(tmp_path, name)
+
+
 def test_wandb_continues_the_same_run_and_takes_repeated_steps(watching, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

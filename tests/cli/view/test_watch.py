@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from rl.cli.view.widgets import chart
-from tests.support.watching import AWKWARD, batch_of, row_of, write_rows
+from tests.support.watching import AWKWARD, batch_of, row_of, write_regraded_run, write_rows
 
 
 def view(watch, width=79, height=22):
@@ -61,6 +61,70 @@ def test_steps_without_a_reward_show_the_loss(watching, capsys):
         watch.on_finish(2)
     assert [word for word in ("Loss", "Reward", "Best", "sampler") if word in text] == ["Loss"]
     assert "Training loss    2.000 -> 1.000" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("trainable", "trained", "reason"),
+    [(9, 0, "no signal"), (0, 0, "no tokens to train on"), (9, 9, "not finite")],
+)
+def test_a_skipped_step_says_so_and_adds_no_zero_to_the_loss(watching, capsys, trainable, trained, reason):
+    tokens = {"tokens__trainable": trainable, "tokens__trained": trained}
+    with watching() as watch:
+        watch.on_step(batch_of(1), row_of(1, loss=0.25))
+        watch.on_step(batch_of(2), row_of(2, reward__mean=1, loss=0.0, grad_norm=0.0, skipped=1, **tokens))
+        assert "Loss 0.250" in "\n".join(view(watch))
+    assert capsys.readouterr().out.splitlines()[1] == f"Step   2/100  reward 1.000  skipped ({reason})  2.0 s"
+
+
+def test_the_summary_gives_the_step_lines_rewards_under_their_labels(watching, capsys):
+    with watching("--max-steps", 10) as watch:
+        for step in range(1, 11):
+            watch.on_step(
+                batch_of(step), row_of(step, reward__mean=step / 10, reward__sampled_mean=step / 100)
+            )
+        watch.on_finish(10)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[9].startswith("Step 10/10  reward 1.000  sampled 0.100  loss")
+    assert lines[11:13] == [
+        "  Training reward  0.150 -> 0.950 (means of steps 1-2 and 9-10)",
+        "  Sampled reward   0.015 -> 0.095 (means of steps 1-2 and 9-10)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scores", "shown"),
+    [
+        (["score/exact", "score/style"], ["Parts      exact 0.500, style 0.500"]),
+        (["env/a/score/x", "env/a/score/y", "env/b/score/x"], ["Parts      a/x 0.500, a/y 0.500"]),
+        (["eval/scores/exact", "eval/scores/style"], ["  parts    exact 0.500, style 0.500"]),
+        (["score/exact", "eval/scores/exact"], []),
+    ],
+)
+def test_the_view_shows_the_parts_of_a_reward_that_has_several(watching, scores, shown):
+    with watching() as watch:
+        watch.on_step(batch_of(1), row_of(1, eval__reward__mean=1) | dict.fromkeys(scores, 0.5))
+        assert [line for line in view(watch) if "arts" in line] == shown
+
+
+@pytest.mark.parametrize(("old", "verb"), [(7, "changed"), (None, "may have changed")])
+def test_the_view_and_the_summary_start_anew_where_the_grader_changed(watching, tmp_path, capsys, old, verb):
+    rows = write_regraded_run(tmp_path / "run", old)
+    write_rows(tmp_path / "run/metrics.jsonl", rows[:5])
+    with watching("--output-dir", tmp_path / "run", step=4) as watch:
+        for row in rows[5:]:
+            watch.on_step(batch_of(row["step"]), row)
+        text = "\n".join(view(watch))
+        watch.on_finish(8)
+    change = f"{verb} at step 5 in training and at step 6 in evaluation"
+    assert "0.300 at step 8, from 0.150 at step 6" in text and change in text and "0.9┤" not in text
+    output = capsys.readouterr()
+    assert output.err.count(f"The grader {verb} at step 5") == output.err.count("The grader") == 1
+    assert output.out.splitlines()[5:9] == [
+        "  Training reward  0.100 -> 0.160 (steps 5 and 8)",
+        "  Held-out reward  0.150 -> 0.300 (steps 6 and 8)",
+        "  Held-out change  +0.150 (95% CI -0.485 to +0.785, 2 problems): unclear",
+        f"  The grader {change}. Rewards are not compared across a change.",
+    ]
 
 
 def test_a_rising_curve_is_drawn_from_bottom_left_to_top_right():
