@@ -44,8 +44,8 @@ class Advisor:
 
 
 def _no_spread(config: RunConfig, curves: Curves) -> str | None:
-    # Only GRPO takes its baseline from the group.
-    if config.algorithm != "grpo" or (share := _most(curves["reward/no_spread_share"])) is None:
+    # Without group advantages, equal rewards can still teach.
+    if config.method.advantage is None or (share := _most(curves["reward/no_spread_share"])) is None:
         return None
     settings = config.orchestrator
     fix = f"Raise --orchestrator.rollouts-per-example (now {settings.rollouts_per_example})"

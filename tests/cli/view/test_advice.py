@@ -40,6 +40,13 @@ def test_lasting_trouble_is_named_once_with_a_real_setting(watching, capsys, tro
         assert flag in rl("--complete", flag).output.split()
 
 
+@pytest.mark.parametrize(("algorithm", "count"), [("grpo", 1), ("rloo", 1), ("ppo", 0)])
+def test_equal_rewards_are_named_where_the_baseline_is_the_groups(watching, capsys, algorithm, count):
+    with watching("--algorithm", algorithm) as watch:
+        feed(watch, range(1, 5), reward__no_spread_share=1)
+    assert ["got the same reward" in note for note in notes(capsys)] == [True] * count
+
+
 def test_a_resume_is_not_warned_about_the_steps_before_it(watching, capsys, tmp_path):
     rows = [row_of(step, completion__truncated_share=1) for step in range(1, 21)]
     write_rows(tmp_path / "metrics.jsonl", rows)
