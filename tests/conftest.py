@@ -32,6 +32,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --gpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_folder(tmp_path_factory):
+    """Launches note themselves there, and not in the developer's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a two-layer Llama. Shared by all tests, so leave it as it is."""

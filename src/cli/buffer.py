@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,10 +13,13 @@ import typer
 from ..buffers.config import Filter
 from ..core.text import command_line
 from . import terminal
-from .next_stage import filter_buffer, next_stage_args, open_buffer
+from .next_stage import Filtered, filter_buffer, next_stage_args, open_buffer
+from .options import TrustCode
 
 if TYPE_CHECKING:
     from ..buffers.filtering import Stats
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer(help="Inspect and filter the problems and history that a run saved.", no_args_is_help=True)
 
@@ -35,9 +39,9 @@ Tasks = Annotated[list[str] | None, typer.Option(help="Keep only this value of t
 
 
 @app.command()
-def stats(path: Source, as_json: AsJson = False) -> None:
+def stats(path: Source, as_json: AsJson = False, trust_code: TrustCode = False) -> None:
     """Count the pools, the rewards and the problems never tried."""
-    checkpoint, buffer = open_buffer(path)
+    checkpoint, buffer = open_buffer(path, trust_code=trust_code)
     found = buffer.stats()
     terminal.show(json.dumps(asdict(found)) if as_json else _describe(found, str(checkpoint or path)))
 
@@ -56,12 +60,13 @@ def show(
     max_attempts: MaxAttempts = None,
     difficulty: Difficulties = None,
     task: Tasks = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """List problems with their history: those that `filter` would keep."""
     conditions = Filter(
         drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
     )
-    _, buffer = open_buffer(path)
+    _, buffer = open_buffer(path, trust_code=trust_code)
     rows = buffer.select(conditions).rows
     listed = rows[: limit or (None if as_json else 20)]
     for record in buffer.records(listed):
@@ -86,20 +91,50 @@ def filter_(
     push_to_hub: Annotated[
         str | None, typer.Option(metavar="NAME", help="Also upload OUT as a new, private hub dataset.")
     ] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write the problems that pass every condition, with their history. PATH is never changed."""
     conditions = Filter(
         drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
     )
-    filtered = filter_buffer(path, out.expanduser(), conditions)
+    filtered = filter_buffer(path, out.expanduser(), conditions, trust_code=trust_code)
+    command = _next_command(Path(path).expanduser(), filtered, trust_code)
     terminal.show(f"{filtered.summary()}\nWrote {out}. To start the next stage:")
-    new_folder = filtered.out.with_name(f"{filtered.out.stem}-run")
-    terminal.show("  " + command_line([*next_stage_args(filtered), "--output-dir", str(new_folder)]))
+    terminal.show("  " + command_line(command))
     if push_to_hub is not None:
         from ..buffers.storage.export import push_rows
         from ..buffers.storage.writing import ExportedRows
 
         terminal.show(f"Pushed to {push_rows(ExportedRows.whole(filtered.dataset), push_to_hub)}.")
+
+
+def _next_command(source: Path, filtered: Filtered, trust_code: bool) -> list[str]:
+    """An @file counts as the user's word, so the saved config is offered only if it passes the gate."""
+    from ..run.trust.gate import Gate, Untrusted
+    from ..run.trust.keys import demands
+    from .settings.resolve import resolve_settings
+
+    out, checkpoint = filtered.out, filtered.checkpoint
+    folder = ["--output-dir", str(out.with_name(f"{out.stem}-run"))]
+    if checkpoint is None:
+        return [*next_stage_args(filtered, {}), *folder]
+    command = [f"@{checkpoint / 'config.toml'}", *next_stage_args(filtered, {}), *folder]
+    config = resolve_settings(command).config
+    # Data that the command itself spells out is the user's word, once they run it.
+    data = [each.value for each in demands(config) if json.dumps(each.value) in " ".join(command)]
+    try:
+        Gate(source, trust_code).admit(checkpoint, config, {"output_dir": folder[1]}, data=data)
+    except Untrusted as refusal:
+        logger.warning("The command below leaves out the saved settings. %s", refusal)
+        return [
+            "--model-name",
+            str(checkpoint / "model"),
+            "--data",
+            str(out),
+            "--no-buffer.from-scratch",
+            *folder,
+        ]
+    return command
 
 
 def _describe(found: Stats, source: str) -> str:

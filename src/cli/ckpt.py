@@ -10,6 +10,8 @@ import typer
 from ..core.errors import RunError, UserError
 from ..orchestrator.checkpoint.manifest import verify as verify_files
 from ..orchestrator.checkpoint.store import Checkpoint, is_checkpoint, store_at
+from ..run.lineage import read_lineage
+from .options import TrustCode
 from .terminal import show
 
 app = typer.Typer(
@@ -76,16 +78,30 @@ def export(
         bool,
         typer.Option("--keep-adapter", help="Write a LoRA run's adapter alone, not merged into its base."),
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
-    """Write a checkpoint's model as a Hugging Face folder, with its chat template and a model card."""
+    """Write a checkpoint's model, or a run's final one, as a Hugging Face folder with a model card."""
+    from ..run.trust.gate import Gate
+
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Name a new folder.")
-    checkpoint = _choose(path, step)
+    Gate.open(path, trust_code=trust_code)
+    if step in (None, "latest") and _has_final_model_only(path):
+        model, what = path / "model", "the final model"
+    else:
+        checkpoint = _choose(path, step)
+        model, what = checkpoint.path / "model", f"step {checkpoint.step}"
 
     from ..run.export import export_model
 
-    export_model(checkpoint, out, dtype.value, keep_adapter=keep_adapter)
-    show(f"Wrote step {checkpoint.step} to {out}, in {dtype.value}.")
+    export_model(model, out, dtype.value, keep_adapter=keep_adapter)
+    show(f"Wrote {what} to {out}, in {dtype.value}.")
+
+
+def _has_final_model_only(path: Path) -> bool:
+    """Whether a finished run has no checkpoint of its last step, as when it was run without --ckpt."""
+    stages = [] if is_checkpoint(path) else read_lineage(path / "model")
+    return bool(stages) and stages[-1].step > max(store_at(path).steps(), default=-1)
 
 
 def _folders(path: Path) -> list[Path]:

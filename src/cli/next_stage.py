@@ -33,13 +33,13 @@ class Filtered:
         return f"Kept {kept:,} of {kept + dropped:,} problems and dropped {dropped:,}{causes}."
 
 
-def filter_buffer(path: str, out: Path, conditions: Filter) -> Filtered:
+def filter_buffer(path: str, out: Path, conditions: Filter, *, trust_code: bool) -> Filtered:
     """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
     from ..buffers.storage.export import check_destination, write_rows
     from ..buffers.storage.writing import ExportedRows
 
     check_destination(out)
-    checkpoint, buffer = open_buffer(path)
+    checkpoint, buffer = open_buffer(path, trust_code=trust_code)
     source = checkpoint or Path(path).expanduser()
     if out.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{out} lies inside {source}, which is never changed. Name another place.")
@@ -51,14 +51,18 @@ def filter_buffer(path: str, out: Path, conditions: Filter) -> Filtered:
     return Filtered(checkpoint, out, kept, selection.dropped)
 
 
-def next_stage_args(filtered: Filtered) -> list[str]:
-    """The flags, all but --output-dir, that train on the filtered problems from the checkpoint's weights."""
+def next_stage_args(filtered: Filtered, given: dict[str, Any]) -> list[str]:
+    """The flags that train on the filtered problems, from the checkpoint's weights if there is one.
+
+    `given` is the `[orchestrator]` table of the user's own files, which the saved one never overrides.
+    """
     if filtered.checkpoint is None:
         return ["--model-name", "MODEL", "--data", str(filtered.out), "--no-buffer.from-scratch"]
-    config = filtered.checkpoint / "config.toml"
-    orchestrator = tomli.loads(read_text(config)).get("orchestrator", {})
-    environment = orchestrator.get("environment", {})
+    orchestrator = tomli.loads(read_text(filtered.checkpoint / "config.toml")).get("orchestrator", {})
+    environment, own = orchestrator.get("environment", {}), given.get("environment", {})
     holdout = "holdout" in orchestrator.get("eval", {})
+    if own and (isinstance(own, list) or isinstance(environment, list)):
+        environment = own
     if isinstance(environment, list):
         tables = [
             each | {"args": each.get("args", {}) | _dataset_args(each, filtered.out, holdout)}
@@ -66,18 +70,12 @@ def next_stage_args(filtered: Filtered) -> list[str]:
         ]
         data = ["--orchestrator.environment", json.dumps(tables)]
     else:
-        data = [
-            "--orchestrator.environment.args",
-            json.dumps(_dataset_args(environment, filtered.out, holdout)),
-        ]
-    return [
-        f"@{config}",
-        "--model-name",
-        str(filtered.checkpoint / "model"),
-        "--no-model.revision",
-        *data,
-        "--no-buffer.from-scratch",
-    ]
+        args = _dataset_args(environment, filtered.out, holdout)
+        if any(key.startswith("eval_") for key in own.get("args", {})):
+            args = {key: value for key, value in args.items() if not key.startswith("eval_")}
+        data = ["--orchestrator.environment.args", json.dumps(args)]
+    model = ["--model-name", str(filtered.checkpoint / "model"), "--no-model.revision"]
+    return [*model, *data, "--no-buffer.from-scratch"]
 
 
 def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict[str, Any]:
@@ -95,12 +93,14 @@ def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict
     return new
 
 
-def open_buffer(path: str) -> tuple[Path | None, StoredBuffer]:
+def open_buffer(path: str, *, trust_code: bool) -> tuple[Path | None, StoredBuffer]:
     from ..buffers.filtering import StoredBuffer
     from ..data.tables import read_table
     from ..orchestrator.checkpoint.store import find_checkpoint
+    from ..run.trust.gate import Gate
 
     place = Path(path).expanduser()
+    Gate.open(place, trust_code=trust_code)
     checkpoint = find_checkpoint(place) if place.is_dir() else None
     if checkpoint is None and (place / "config.toml").is_file():
         raise UserError(f"The run in {path} has no checkpoint, and so no buffer. Train with --ckpt.")

@@ -13,6 +13,7 @@ from ..buffers.config import Filter
 from ..core.errors import UserError
 from . import buffer
 from .next_stage import filter_buffer, next_stage_args
+from .options import TrustCode
 from .terminal import show
 
 
@@ -29,9 +30,7 @@ def stage(
     max_attempts: buffer.MaxAttempts = None,
     difficulty: buffer.Difficulties = None,
     task: buffer.Tasks = None,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run the code that RUN's config names.")
-    ] = False,
+    trust_code: TrustCode = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the counts and settings only.")] = False,
 ) -> None:
     """Start a new run from RUN's weights and filtered problems.
@@ -40,31 +39,35 @@ def stage(
     """
     from ..orchestrator.checkpoint.store import Checkpoint, find_checkpoint
     from ..run.resume.sources import digest
+    from ..run.trust.gate import Gate
     from .dry_run import check_and_print
-    from .settings.resolve import read_layers, resolve_layers
+    from .settings.resolve import Layers, merge_layers, read_layers, resolve_layers
     from .settings.resume import inherit_config
     from .train import launch_run
 
     conditions = Filter(
         drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
     )
-    path = find_checkpoint(Path(run).expanduser())
+    gate = Gate.open(Path(run).expanduser(), trust_code=trust_code)
+    path = find_checkpoint(gate.root)
     if path is None:
         raise UserError(
             f"{run} is not a checkpoint, nor a run that has one. A stage starts from a run with --ckpt."
         )
     earlier = Checkpoint.open(path)
     given = read_layers([*context.args, "--output-dir", str(output_dir)])
-    files = given.files or [inherit_config(earlier, given.overrides, trust_code=trust_code)]
+    files = given.files or [inherit_config(earlier)]
+    own = merge_layers(given)
 
     with tempfile.TemporaryDirectory() as scratch:
-        filtered = filter_buffer(str(path), Path(scratch) / "problems", conditions)
+        filtered = filter_buffer(str(path), Path(scratch) / "problems", conditions, trust_code=trust_code)
         kept = output_dir.expanduser() / "inputs" / digest(filtered.out)[:12] / "problems"
-        hand_over = read_layers(next_stage_args(replace(filtered, out=kept))[1:])
+        hand_over = read_layers(next_stage_args(replace(filtered, out=kept), own.get("orchestrator", {})))
         # Both hold the RL_* variables, which must not win over the hand-over's flags.
         flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
-        layers = replace(given, files=files, overrides=[*hand_over.overrides, *flags])
+        layers = Layers(files, [*hand_over.overrides, *flags])
         config = resolve_layers(layers).config
+        gate.admit(path, config, own, data=[str(kept)])
         if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
             raise UserError(
                 f"That would resume {run} instead of starting a stage. Name another --output-dir."

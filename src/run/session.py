@@ -22,6 +22,7 @@ from .resume.changes import announce, find_changes
 from .resume.inputs import Inputs
 from .resume.record import LaunchRecord, describe_machine, read_sources
 from .signals import StopSignals
+from .trust.own import remember
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class Session:
             "changes": [asdict(change) for change in changes],
         }
         self.folder.record_launch(to_toml(saved_table(config)), launch)
+        remember(self.plan, record.run_id)
 
     def _stop(self, grace: Grace, event_loop: asyncio.AbstractEventLoop, received: signal.Signals) -> None:
         grace.begin()

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file
@@ -37,3 +38,28 @@ def test_list_verify_and_export(run):
     (folder / "checkpoints/step_2/progress.json").write_text("{}")
     damaged = rl("ckpt", "verify", folder)
     assert (damaged.status, "step_2 is damaged: progress.json" in damaged.output) == (1, True)
+
+
+def test_a_run_without_checkpoints_exports_its_final_model_and_is_told_what_rounding_undoes(run, tiny_model):
+    start = run.root / "start"
+    AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16).save_pretrained(start)
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(start)
+    flags = ["--model-name", start, "--max-steps", 2, "--trainer.optim.lr", 1e-5]
+    folder = run("run", *flags).succeeded().folder
+
+    def export(name, *flags):
+        output = rl("ckpt", "export", folder, run.root / name, *flags).succeeded().output
+        return output, flat(run.root / name)
+
+    def flat(model):
+        tensors = load_file(model / "model.safetensors")
+        return torch.cat([tensors[name].double().flatten() for name in sorted(tensors)])
+
+    output, whole = export("whole")
+    assert "Rounding" not in output and whole.equal(flat(folder / "model"))
+    output, rounded = export("rounded", "--dtype", "bfloat16")
+    update = whole - flat(start)
+    left = (rounded - flat(start)).dot(update) / update.dot(update)
+    assert left < 0.9 and f"leaves {left:.0%} of this run's update" in output
+    shutil.rmtree(start)
+    assert "cannot be measured" in export("blind", "--dtype", "bfloat16")[0]

@@ -69,9 +69,10 @@ def test_a_run_is_evaluated_on_its_own_held_out_problems(run, folder, capsys):
 
 
 def test_code_that_only_the_saved_config_names_needs_trust(run):
-    with pytest.raises(UserError, match=r"grade\.py:length.*--trust-code"):
+    with pytest.raises(UserError, match=r"(?s)grade\.py:length.*--trust-code"):
         resolve_eval_settings(["run"], trust_code=False)
-    config = resolve_eval_settings(["run", "--reward", "grade.py:length"], trust_code=False).config
+    words = ["run", "--data", "data.jsonl", "--reward", "grade.py:length"]
+    config = resolve_eval_settings(words, trust_code=False).config
     assert (config.model.name, config.seed, config.orchestrator.client.base_url) == ("run/model", 7, None)
 
 

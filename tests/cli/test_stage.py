@@ -72,9 +72,8 @@ def test_stage_and_the_command_that_filter_prints_start_the_same_run(command):
     assert read_rows(Path("kept-run/rollouts/step_1.jsonl")) == read_rows(Path("two/rollouts/step_1.jsonl"))
 
 
-def test_stage_needs_a_checkpoint_and_trust_in_its_code(run):
-    for name, flags, words in [("plain", [], "--ckpt"), ("saved", ["--ckpt"], "--trust-code")]:
-        folder = run(name, "--max-steps", 1, *flags).succeeded().folder
-        refused = rl("stage", folder, "--output-dir", run.root / "two")
-        assert (refused.status, words in refused.output) == (2, True)
+def test_stage_needs_a_checkpoint(run):
+    folder = run("plain", "--max-steps", 1).succeeded().folder
+    refused = rl("stage", folder, "--output-dir", run.root / "two")
+    assert (refused.status, "--ckpt" in refused.output) == (2, True)
     assert not (run.root / "two").exists()

@@ -42,7 +42,7 @@ def test_two_environments_resume_as_their_twin_and_go_on_to_a_stage(run, tmp_pat
     assert_twins(resumed.folder, twin.folder, 4)
 
     two = tmp_path / "two"
-    rl("stage", twin.folder, "--min-attempts", 1, "--output-dir", two, "--trust-code").succeeded()
+    rl("stage", twin.folder, "--min-attempts", 1, "--output-dir", two).succeeded()
     before, after = (load_from_disk(each / "checkpoints/step_4/buffer") for each in (twin.folder, two))
     assert list(after["problem_id"]) == [row["problem_id"] for row in before if row["attempts"]]
     assert sum(after["attempts"]) == 2 * sum(before["attempts"])
@@ -52,7 +52,7 @@ def test_two_environments_resume_as_their_twin_and_go_on_to_a_stage(run, tmp_pat
     assert {"eval/env/dice/reward/mean", "eval/env/reverse-text/reward/mean"} < set(last)
     assert {key: first[key] for key in last} == last
 
-    again = rl("eval", twin.folder, "--json", "--trust-code").succeeded()
+    again = rl("eval", twin.folder, "--json").succeeded()
     assert json.loads(again.output.splitlines()[-1]) == last
 
 

@@ -72,7 +72,7 @@ def test_the_reward_sees_each_value_as_written_in_every_stage(train, tmp_path, s
     train("one", *task, "--ckpt", "--max-steps", 1).succeeded()
     train("one", *task, "--ckpt.resume-step", 1, "--max-steps", 3).succeeded()
     in_first = graded()
-    rl("stage", "one", "--min-attempts", 1, "--output-dir", "two", "--trust-code").succeeded()
+    rl("stage", "one", "--min-attempts", 1, "--output-dir", "two").succeeded()
     assert graded() == in_first
 
     listed = rl("problems", f"mine.{suffix}", "--json").succeeded().output.splitlines()

@@ -89,12 +89,9 @@ def test_edits_to_the_data_and_the_grader_are_reported_and_the_saved_problems_st
     assert resumed.metrics[-1]["reward/mean"] == -1
 
 
-def test_a_moved_run_resumes_from_its_own_config_once_its_code_is_trusted(run, saved):
+def test_a_moved_run_resumes_from_its_own_config(run, saved):
     moved = saved.folder.rename(run.root / "moved")
-    refused = rl("--output-dir", moved, *RESUME)
-    assert refused.status == 2
-    assert LETTERS in refused.output and "--trust-code" in refused.output
-    rl("--output-dir", moved, *RESUME, "--trust-code").succeeded()
+    rl("--output-dir", moved, *RESUME).succeeded()
     assert_twins(moved, run("twin", "--max-steps", 4, "--ckpt").folder, 4)
 
 
@@ -105,7 +102,7 @@ def test_a_run_that_starts_from_its_own_folders_model_resumes_with_the_same_comm
     run("run", *flags, "--model-name", saved.folder / "model", "--max-steps", 2).succeeded()
     run("run", *flags, "--model-name", saved.folder / "model", "--max-steps", 3, *RESUME[2:]).succeeded()
     moved = saved.folder.rename(run.root / "moved")
-    rl("--output-dir", moved, *RESUME, "--trust-code").succeeded()
+    rl("--output-dir", moved, *RESUME).succeeded()
     assert read_rows(moved / "metrics.jsonl")[-1]["kl"] == twin.metrics[-1]["kl"] > 0
 
 
@@ -207,9 +204,7 @@ def test_a_copied_runs_config_resumes_the_copy(run, saved):
 
 def test_a_resume_without_files_points_out_a_later_launchs_settings(run, saved):
     run("run", *RESUME, "--trainer.optim.lr", 0.5).succeeded()
-    resumed = rl(
-        "--output-dir", saved.folder, "--ckpt.resume-step", 1, "--trust-code", "--dry-run"
-    ).succeeded()
+    resumed = rl("--output-dir", saved.folder, "--ckpt.resume-step", 1, "--dry-run").succeeded()
     assert "trainer.optim.lr = 0.5" in resumed.output
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from ...core.errors import RunError
+from ..options import TrustCode
 from ..terminal import show
 
 
@@ -28,9 +29,7 @@ def evaluate(
         Path | None, typer.Option(help="Write the problems and their rewards as a buffer dataset.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Run code that only the saved config names.")
-    ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Measure a model, a run, a checkpoint or an endpoint on a task.
 

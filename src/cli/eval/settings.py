@@ -1,6 +1,5 @@
 """What `rl eval` is asked to measure: a run's settings, over those saved with the model if there are any."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +7,9 @@ from pathlib import Path
 from ...core.errors import UserError
 from ...orchestrator.checkpoint.store import find_checkpoint
 from ...run.config import RunConfig
+from ...run.trust.gate import Gate
 from ..settings.layers import Layer, get, has, merge, read_layer
-from ..settings.resolve import ALIASES, Layers, merge_layers, read_layers
+from ..settings.resolve import ALIASES, merge_layers, read_layers
 from ..settings.schema import Shape, Table
 from ..settings.validation import build
 
@@ -44,36 +44,38 @@ def resolve_eval_settings(words: Sequence[str], *, trust_code: bool) -> EvalSett
     if name is None and not on_endpoint:
         raise UserError("Name a model, a run folder or a checkpoint to evaluate, or give --base-url.")
     sources = [*layers.files, *layers.overrides]
-    saved = _saved_folder(Path(name).expanduser()) if isinstance(name, str) else None
-    if saved is None:
+    found = _saved_folder(Path(name).expanduser(), trust_code) if isinstance(name, str) else None
+    if found is None:
         return EvalSettings(
             build(RunConfig, table if name else table | {"model": {"name": UNNAMED}}, sources)
         )
+    gate, saved = found
     if on_endpoint:
         raise UserError(
             f"The endpoint would answer with its own weights, not those of {name}. To evaluate these, pass "
-            f"--no-orchestrator.client.base-url; for the endpoint on this task, @{saved / 'config.toml'}."
+            f"--no-orchestrator.client.base-url; for the endpoint on this task, @{saved / 'config.toml'}, "
+            "which runs whatever that file names."
         )
     base = _saved_task(saved / "config.toml", table)
-    table = merge(base.table, table, Shape.of(RunConfig)) | {"model": {"name": str(saved / "model")}}
-    config = build(RunConfig, table, [base, *sources])
-    if not trust_code:
-        _refuse_unnamed_code(config, layers, base.source)
+    merged = merge(base.table, table, Shape.of(RunConfig)) | {"model": {"name": str(saved / "model")}}
+    config = build(RunConfig, merged, [base, *sources])
+    gate.admit(saved, config, table)
     step = saved.name.removeprefix("step_")
     return EvalSettings(config, int(step) if step.isdecimal() and step != saved.name else 0)
 
 
-def _saved_folder(path: Path) -> Path | None:
+def _saved_folder(path: Path, trust_code: bool) -> tuple[Gate, Path] | None:
     """The folder with `model/` and `config.toml`: a checkpoint, a run's latest, or a run without any."""
     if not path.is_dir() or (path / "config.json").is_file():
         return None
+    gate = Gate.open(path, trust_code=trust_code)
     if (checkpoint := find_checkpoint(path)) is not None:
-        return checkpoint
+        return gate, checkpoint
     if not (path / "config.toml").is_file():
         return None
     if not (path / "model").is_dir():
         raise UserError(f"The run in {path} has neither a checkpoint nor a final model yet.")
-    return path
+    return gate, path
 
 
 def _saved_task(path: Path, given: Table) -> Layer:
@@ -89,11 +91,3 @@ def _saved_task(path: Path, given: Table) -> Layer:
     if isinstance(environment, list) and has(given, (*_ENVIRONMENT, "id")):
         del task["environment"]
     return Layer(str(path), {"seed": saved.get("seed", 0), "orchestrator": task})
-
-
-def _refuse_unnamed_code(config: RunConfig, layers: Layers, source: str) -> None:
-    named = json.dumps([layer.table for layer in [*layers.files, *layers.overrides]], default=str)
-    for environment in config.orchestrator.environments:
-        for spec in environment.user_code():
-            if json.dumps(spec) not in named:
-                raise UserError(f"{source} would run the code in {spec}. If you trust it, pass --trust-code.")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..options import TrustCode
 from ..terminal import show
 
 
@@ -16,9 +17,11 @@ def report(
     out: Annotated[Path, typer.Option(help="The file to write. Only an earlier report is replaced.")] = Path(
         "report.html"
     ),
+    trust_code: TrustCode = False,
 ) -> None:
     """Write one self-contained HTML page with the runs' curves, evaluations, config and rollouts."""
+    from ...run.trust.gate import Gate
     from .page import write_report
 
-    write_report([run.expanduser() for run in runs], out.expanduser())
+    write_report([Gate.open(run.expanduser(), trust_code=trust_code).root for run in runs], out.expanduser())
     show(f"Wrote {out}.")

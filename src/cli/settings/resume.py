@@ -1,9 +1,8 @@
 """From the settings to a launch plan: the checkpoint that they name, and the config saved with it."""
 
-import json
 import logging
 import os
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...core.config import Config
@@ -14,6 +13,7 @@ from ...run.config import RunConfig
 from ...run.dump import saved_table
 from ...run.resume.plan import LaunchPlan, Resume
 from ...run.resume.sources import Setting, rewrite
+from ...run.trust.gate import Gate
 from .layers import Layer, has, leaves, read_layer
 from .resolve import Layers, merge_layers, resolve_layers
 from .validation import build
@@ -42,31 +42,28 @@ class RunLocation(Config):
 
 def make_plan(layers: Layers, *, trust_code: bool) -> LaunchPlan:
     where = RunLocation.of(layers)
-    resume = _find_resume(where)
-    overrides = [*layers.overrides, Layer("--output-dir", {"output_dir": str(where.folder)})]
-    if resume is None:
-        return LaunchPlan(resolve_layers(Layers(layers.files, overrides)).config, None)
-    config = resolve_layers(Layers(layers.files or [_saved_layer(resume.checkpoint)], overrides)).config
+    given = Layers(
+        layers.files, [*layers.overrides, Layer("--output-dir", {"output_dir": str(where.folder)})]
+    )
+    if (found := _find_checkpoint(where, trust_code)) is None:
+        return LaunchPlan(resolve_layers(given).config, None)
+    gate, resume = found
+    config = resolve_layers(replace(given, files=layers.files or [_saved_layer(resume.checkpoint)])).config
     if not layers.files and resume.is_own:
         _note_later_config(resume, where.folder)
-    if not layers.files and not trust_code:
-        _refuse_unnamed_code(config, layers.overrides, resume)
     if resume.is_own and config.ckpt and config.ckpt.resume_from and config.ckpt.resume_step == "auto":
         # These were for the hand-over from the other run, and must not act again at each restart.
         own = config.ckpt.model_copy(update={"skip_buffer": False, "skip_optimizer": False})
         config = config.model_copy(update={"ckpt": own})
-    config = rewrite(config, lambda setting: _relocate(setting, resume, where.folder))
-    sets_from_scratch = any(has(each.table, ("orchestrator", "buffer", "from_scratch")) for each in overrides)
-    return LaunchPlan(config, resume, sets_from_scratch)
+    moved = rewrite(config, lambda setting: _relocate(setting, resume, where.folder))
+    gate.admit_resume(resume, config, moved, merge_layers(given))
+    from_scratch = ("orchestrator", "buffer", "from_scratch")
+    return LaunchPlan(moved, resume, any(has(each.table, from_scratch) for each in layers.overrides))
 
 
-def inherit_config(checkpoint: Checkpoint, overrides: Sequence[Layer], *, trust_code: bool) -> Layer:
-    """Another run's config, as the base of a new run's."""
+def inherit_config(checkpoint: Checkpoint) -> Layer:
+    """Another run's config, as the base of a new run's. What is made of it has yet to pass the gate."""
     earlier = _resume(checkpoint, is_own=False)
-    if not trust_code:
-        _refuse_unnamed_code(
-            resolve_layers(Layers([_saved_layer(earlier.checkpoint)], overrides)).config, overrides, earlier
-        )
     config = rewrite(earlier.saved_config, lambda setting: _relocate(setting, earlier, Path()))
     return Layer(_saved_layer(earlier.checkpoint).source, saved_table(config))
 
@@ -95,14 +92,14 @@ def _note_later_config(resume: Resume, folder: Path) -> None:
         )
 
 
-def _find_resume(where: RunLocation) -> Resume | None:
+def _find_checkpoint(where: RunLocation, trust_code: bool) -> tuple[Gate, Resume] | None:
     ckpt, store = where.ckpt, CheckpointStore(where.folder / "checkpoints")
     if ckpt is None or not ckpt.resumes:
         return None
-    if isinstance(ckpt.resume_step, int):
-        return _resume(store.open(ckpt.resume_step), is_own=True)
-    if ckpt.resume_step is not None and (latest := store.latest()):
-        return _resume(latest, is_own=True)
+    if isinstance(ckpt.resume_step, int) or (ckpt.resume_step is not None and store.steps()):
+        gate = Gate.open(where.folder, trust_code=trust_code)
+        if own := store.open(ckpt.resume_step) if isinstance(ckpt.resume_step, int) else store.latest():
+            return gate, _resume(own, is_own=True)
     if ckpt.resume_step == "latest":
         raise UserError(
             f"There is no checkpoint in {store.folder}. Check --output-dir, or use --ckpt.resume-step auto "
@@ -112,19 +109,11 @@ def _find_resume(where: RunLocation) -> Resume | None:
         logger.info("There is no checkpoint in %s, so this is a fresh start.", store.folder)
         return None
     given = ckpt.resume_from.expanduser()
+    gate = Gate.open(given, trust_code=trust_code)
     path = given if is_checkpoint(given) else find_checkpoint(given)
     if path is None:
         raise UserError(f"--ckpt.resume-from: {given} is not a checkpoint, nor a run that has one.")
-    return _resume(Checkpoint.open(path), is_own=path.resolve().parent == store.folder.resolve())
-
-
-def _refuse_unnamed_code(config: RunConfig, overrides: Sequence[Layer], resume: Resume) -> None:
-    named = json.dumps([layer.table for layer in overrides])
-    if unnamed := [spec for spec in config.orchestrator.user_code() if json.dumps(spec) not in named]:
-        raise UserError(
-            f"The config in {resume.checkpoint.path} would run this code: {', '.join(unnamed)}. "
-            "Pass --trust-code if you trust it, or give your own TOML files."
-        )
+    return gate, _resume(Checkpoint.open(path), is_own=path.resolve().parent == store.folder.resolve())
 
 
 def _relocate(setting: Setting, resume: Resume, folder: Path) -> str:

@@ -4,6 +4,7 @@ A new key is therefore refused until it is listed here. List one only if none of
 reach a host, read a variable or name a file.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from typing import Any, Literal, get_origin
 
 from pydantic import BaseModel
 
-from ..dump import to_table
+from ..config import RunConfig
 
 _ENVIRONMENT = "orchestrator.environment"
 _ARGS = f"{_ENVIRONMENT}.args"
+REWARD = f"{_ARGS}.reward"
 
 _ANY_VALUE = {
     "": "max_steps async_level seed",
@@ -36,7 +38,7 @@ _ANY_VALUE = {
     _ENVIRONMENT: "name weight",
     _ARGS: "unit system_prompt prompt_column answer_column task_column info_column reward_timeout "
     "reward_workers prompt_template raw_prompt encoding delimiter",
-    f"{_ARGS}.reward": "name weight pattern",
+    REWARD: "name weight pattern",
     "orchestrator.sampling": "temperature max_tokens top_p",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "
     "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity",
@@ -61,14 +63,14 @@ CHOICES = {
     "orchestrator.schedule": "exact streaming",
     "orchestrator.advantage_type": "grpo drgrpo drgrpo-negclipped rloo opo",
     f"{_ENVIRONMENT}.id": "reverse-text qa",
-    f"{_ARGS}.reward.type": "exact number math similarity regex",
+    f"{REWARD}.type": "exact number math similarity regex",
     "orchestrator.buffer.type": "simple online-difficulty difficulty-pool adaptive replay",
     "orchestrator.callbacks.type": "early-stopping",
     "inference.engine": "embedded vllm",
 }
 
-OFFLINE_DATA = "orchestrator.offline.data"
-DATA = frozenset({f"{_ARGS}.dataset_name", f"{_ARGS}.eval_dataset_name", OFFLINE_DATA})
+_OFFLINE_DATA = "orchestrator.offline.data"
+DATA = frozenset({f"{_ARGS}.dataset_name", f"{_ARGS}.eval_dataset_name", _OFFLINE_DATA})
 """Demands that are met or not by what lies at the path."""
 
 # A subset or a split may be a subfolder, so it must be a plain name.
@@ -90,16 +92,25 @@ class Demand:
     def key(self) -> str:
         return ".".join(name for name in self.place if isinstance(name, str))
 
+    def __str__(self) -> str:
+        return f"{self.key} = {json.dumps(self.value, ensure_ascii=False, default=str)[:200]}"
+
 
 def demands(config: BaseModel) -> list[Demand]:
-    return list(_in_table(config, ()))
+    return list(_in_table(config, (), True))
 
 
-def _in_table(table: BaseModel, place: tuple[str | int, ...]) -> Iterator[Demand]:
+def demands_of_resume(config: RunConfig) -> list[Demand]:
+    """A checkpoint holds its examples, so their file is not opened unless they are skipped."""
+    skips = config.ckpt is not None and config.ckpt.skip_buffer
+    return [each for each in demands(config) if skips or each.key != _OFFLINE_DATA]
+
+
+def _in_table(table: BaseModel, place: tuple[str | int, ...], is_known: bool) -> Iterator[Demand]:
     fields = type(table).model_fields
     tags = [Demand((*place, name), getattr(table, name)) for name in _TAGS if name in fields]
     # The keys of an unknown kind of table mean what its code makes of them, whatever they are called.
-    is_known = all(map(_is_harmless, tags))
+    is_known = is_known and all(map(_is_harmless, tags))
     for name, value in table:
         field = fields.get(name)
         # A saved config spells every default out. A tag is always at the default of its own variant.
@@ -111,10 +122,10 @@ def _in_table(table: BaseModel, place: tuple[str | int, ...]) -> Iterator[Demand
 def _in_value(value: Any, place: tuple[str | int, ...], is_known: bool) -> Iterator[Demand]:
     demand = Demand(place, str(value) if isinstance(value, Path) else value)
     if isinstance(value, BaseModel):
-        if is_known and demand.key in _ANY_VALUE:
-            yield from _in_table(value, place)
-        else:
-            yield from _in_value(to_table(value), place, False)
+        is_known = is_known and demand.key in _ANY_VALUE
+        if not is_known:
+            yield Demand(place, {})  # An empty table may turn something on.
+        yield from _in_table(value, place, is_known)
     elif isinstance(value, dict) and value:
         for name, inner in value.items():
             yield from _in_value(inner, (*place, name), False)

@@ -1,78 +1,96 @@
-"""Which runs are the user's own: each launch leaves a note in the user's state folder.
+"""Which runs are the user's own. Nothing that can be copied with a run's folder counts as evidence.
 
-The note is named by a hash of all the config's demands. Nothing in a run's folder vouches for the run, so
-there is nothing to forge and no secret to keep: a config that matches a note asks for exactly the code,
-hosts and files that the user has already run together.
+Each launch leaves a note of its demands in the user's state folder, under the run's id. The id is no secret:
+whoever copies it can only ask for code, hosts and files that the user has already run together.
 """
 
 import hashlib
 import json
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
-from ...orchestrator.checkpoint.config import RESUME_KEYS
-from ..config import RunConfig
-from .keys import demands
+from ...core.plugins import split_spec
+from ..resume.plan import LaunchPlan
+from .keys import DATA, REWARD, Demand, demands, demands_of_resume
 
 logger = logging.getLogger(__name__)
 
+_SAME_FROM_ANY_FOLDER = ("orchestrator.client.", "log.wandb.", f"{REWARD}.")
+_LAUNCH_SECONDS = 3
 
-def remember(config: RunConfig) -> None:
-    """Note a launch of the config that is about to be saved. A run never fails for the lack of a note."""
+
+def remember(plan: LaunchPlan, run_id: str) -> None:
+    """Note a launch. A run never fails for the lack of a note."""
+    config = plan.config
     try:
-        # The saved form, which is what will be looked up.
-        ckpt = config.ckpt and type(config.ckpt)(**config.ckpt.model_dump(exclude=set(RESUME_KEYS)))
-        _write(_note_of_config(config.model_copy(update={"ckpt": ckpt})), Path.cwd())
-        for entry in config.output_dir.iterdir():
-            if entry.is_symlink():
-                _write(_note_of_link(entry), entry.resolve())
+        used = demands_of_resume(config) if plan.resume else demands(config)
+        marks = {mark for demand in used for mark in _marks(demand)}
+        text = " ".join(sorted({*marks, _hash(config.output_dir.resolve())}))
+        notes = _notes_of(run_id)
+        notes.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        notes.mkdir(exist_ok=True)
+        # Named by its content, so that launches on several hosts need no lock.
+        (notes / _hash(text)).write_text(text, encoding="ascii")
     except (OSError, RuntimeError) as error:
         logger.debug("Cannot note that this run is yours, so its config may need --trust-code: %s", error)
 
 
-def launched_from(config: RunConfig) -> list[Path]:
-    """The working folders in which the user has launched a config with these demands."""
-    with suppress(OSError, RuntimeError):
-        return _read(_note_of_config(config))
-    return []
+def not_launched(run_id: str, wanted: Sequence[Demand]) -> list[Demand]:
+    """What `wanted` asks beyond the nearest launch. Launches do not add up: a key belongs to one host."""
+    beyond = ([each for each in wanted if note.isdisjoint(_marks(each))] for note in _read(run_id))
+    return min(beyond, key=len, default=list(wanted))
 
 
-def is_own_link(link: Path) -> bool:
-    """Whether a run of the user's has written through this link, as to checkpoints on another disk."""
-    with suppress(OSError, RuntimeError):
-        return link.resolve() in _read(_note_of_link(link))
+def was_launched_in(run_id: str, folder: Path) -> bool:
+    return any(_hash(folder.resolve()) in note for note in _read(run_id))
+
+
+def was_written_in_place(folder: Path) -> bool:
+    """Whether this user's last launch wrote the run's config.toml here. This needs no note.
+
+    The system stamps a file's ctime when it is copied, unpacked or downloaded, and no archive can set it.
+    """
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        status = (folder / "config.toml").lstat()
+        if status.st_uid == os.getuid() and (folder / "history.jsonl").is_file():
+            launch = json.loads((folder / "history.jsonl").read_bytes().splitlines()[-1])
+            return abs(datetime.fromisoformat(launch["time"]).timestamp() - status.st_ctime) < _LAUNCH_SECONDS
     return False
 
 
-def _note_of_config(config: RunConfig) -> Path:
-    return _note(sorted(json.dumps([each.place, each.value], default=str) for each in demands(config)))
+def _marks(demand: Demand) -> list[str]:
+    """Hashes that are equal only where a demand means the same. `reward.py` in another folder does not."""
+    # A stage evaluates on what its first stage named as training data.
+    place, value = "data" if demand.key in DATA else demand.place, demand.value
+    marks = [_hash(place, value, Path.cwd())]
+    if not isinstance(value, str):
+        return [_hash(place, value)]
+    source, name = (value, None) if demand.key in DATA else split_spec(value)
+    with suppress(OSError, ValueError, RuntimeError):
+        if (path := Path(source).expanduser()).is_file() or (demand.key in DATA and path.is_dir()):
+            return [*marks, _hash(place, [path.resolve(), name])]
+    is_code = demand.key == f"{REWARD}.function"
+    if demand.key in DATA or (demand.key.startswith(_SAME_FROM_ANY_FOLDER) and not is_code):
+        marks.append(_hash(place, value))
+    return marks
 
 
-def _note_of_link(link: Path) -> Path:
-    return _note(str(link.parent.resolve() / link.name))
-
-
-def _note(subject: object) -> Path:
+def _notes_of(run_id: str) -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME", ""))
     # A relative one could lie in a stranger's folder, and XDG says to ignore it.
     root = state if state.is_absolute() else Path.home() / ".local" / "state"
-    return root / "rl" / "own" / _hash(subject)
+    return root / "rl" / "runs" / _hash(run_id)
 
 
-def _write(note: Path, path: Path) -> None:
-    """A file for each path, so that launches on several hosts need no lock."""
-    if not note.is_dir() or path not in _read(note):
-        note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        note.mkdir(exist_ok=True)
-        (note / _hash(str(path))).write_bytes(bytes(path))
+def _read(run_id: str) -> list[set[str]]:
+    with suppress(OSError, RuntimeError, ValueError):
+        return [set(note.read_text(encoding="ascii").split()) for note in _notes_of(run_id).iterdir()]
+    return []
 
 
-def _read(note: Path) -> list[Path]:
-    paths = {file.name: os.fsdecode(file.read_bytes()) for file in note.iterdir()}
-    return [Path(path) for name, path in paths.items() if name == _hash(path)]
-
-
-def _hash(subject: object) -> str:
-    return hashlib.sha256(json.dumps(subject).encode()).hexdigest()
+def _hash(*subject: object) -> str:
+    return hashlib.sha256(json.dumps(subject, default=str).encode()).hexdigest()

@@ -42,7 +42,8 @@ class LaterArgs(QAArgs):
     ("keys", "expected"),
     [
         ({}, {}),
-        ({"teacher": {}}, {"trainer.teacher.name": "a/default"}),
+        ({"teacher": {}}, {"trainer.teacher": {}}),
+        ({"teacher": {"name": "b"}}, {"trainer.teacher": {}, "trainer.teacher.name": "b"}),
         ({"loss_file": "my.py:fn"}, {"trainer.loss_file": "my.py:fn"}),
         ({"debug_port": 22}, {"trainer.debug_port": 22}),
         ({"allow_network": True, "workers": 2}, {"trainer.allow_network": True}),
@@ -69,7 +70,7 @@ def test_a_choice_that_is_added_later_is_a_demand():
             "--algorithm ppo --trainer.ppo.epochs 2 --trainer.lora --ckpt.keep 2 --eval --buffer.type replay",
             [],
         ),
-        ("--log.wandb", ["log.wandb.project", "log.wandb.offline"]),
+        ("--log.wandb", ["log.wandb"]),
         ("--output-dir elsewhere --ckpt.resume-from other", ["output_dir", "ckpt.resume_from"]),
         ("--orchestrator.client.api-key-var HOME", ["orchestrator.client.api_key_var"]),
         (f"--data d --{ARGS}.eval-split test[:5%]", [f"{ARGS}.dataset_name"]),
