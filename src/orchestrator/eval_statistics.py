@@ -1,7 +1,7 @@
 """The figures of an evaluation. The problem is the unit: rollouts of one problem are not independent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import NormalDist, fmean, stdev
 
 from ..core.records import Group
@@ -38,6 +38,13 @@ def measure(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:
             rollout.scores[name] for rollout in scored if name in rollout.scores
         )
     return figures
+
+
+def part_labels(scores: Collection[str]) -> dict[str, str]:
+    """The scores that are parts of a reward, each with its label. A lone grader's own score is the whole."""
+    if len({name.partition("/")[0] for name in scores}) > 1:
+        return {name: name for name in scores}
+    return {name: name.partition("/")[2] for name in scores if "/" in name}
 
 
 def pass_at_k(tries: int, passes: int, k: int) -> float:

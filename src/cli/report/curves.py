@@ -3,10 +3,12 @@
 import re
 from array import array
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from ...orchestrator.eval_statistics import part_labels
 from .run_files import is_number
 
 EVAL_GRADER, BATCH_GRADER = GRADERS = ("grader", "grader/batch")
@@ -14,7 +16,7 @@ EVAL_GRADER, BATCH_GRADER = GRADERS = ("grader", "grader/batch")
 HELD_OUT = "eval/reward/mean"
 
 _GRADED = {BATCH_GRADER: ("reward/mean", "training"), EVAL_GRADER: (HELD_OUT, "evaluation")}
-_PART = re.compile(r"(eval/)?(?:env/([^/]+)/)?scores?/(.+)", re.DOTALL)
+_SCORE = re.compile(r"(?P<eval>eval/)?(?:env/(?P<environment>[^/]+/))?scores?/(?P<score>.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -106,13 +108,16 @@ class Curves:
 
 
 def reward_parts(names: Iterable[str], *, held_out: bool) -> dict[str, str]:
-    """A label for each of `names` that is one part of a reward. A reward with one part has none."""
-    found = {name: match for name in names if (match := _PART.fullmatch(name)) and bool(match[1]) == held_out}
-    # An evaluation also gives each part's mean over all environments.
-    found = {name: match for name, match in found.items() if match[2]} or found
-    environments = [match[2] for match in found.values()]
+    """A label for each of the metrics `names` that is a part of a reward."""
+    by_environment: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for match in filter(None, map(_SCORE.fullmatch, names)):
+        if bool(match["eval"]) == held_out:
+            by_environment[match["environment"] or ""][match["score"]] = match[0]
+    if len(by_environment) > 1:
+        # An evaluation also gives each score's mean over all environments.
+        by_environment.pop("", None)
     return {
-        name: "/".join(filter(None, match.groups()[1:]))
-        for name, match in found.items()
-        if environments.count(match[2]) > 1
+        scores[score]: environment + label
+        for environment, scores in by_environment.items()
+        for score, label in part_labels(scores).items()
     }

@@ -97,6 +97,7 @@ def test_the_summary_gives_the_step_lines_rewards_under_their_labels(watching, c
         (["score/exact", "score/style"], ["Parts      exact 0.500, style 0.500"]),
         (["env/a/score/x", "env/a/score/y", "env/b/score/x"], ["Parts      a/x 0.500, a/y 0.500"]),
         (["eval/scores/exact", "eval/scores/style"], ["  parts    exact 0.500, style 0.500"]),
+        (["score/grade", "score/grade/x", "score/grade/y"], ["Parts      x 0.500, y 0.500"]),
         (["score/exact", "eval/scores/exact"], []),
     ],
 )
