@@ -41,7 +41,7 @@ _SHORTHANDS = {
     "--reward REWARD": "Grade it with this reward. Repeat the flag to add rewards up.",
     "--buffer.KEY, --eval.KEY": "Short for --orchestrator.buffer.KEY and --orchestrator.eval.KEY.",
     "--dry-run": "Check the settings without loading a model, and print them as TOML.",
-    "--trust-code": "Let a resume run code that only the checkpoint's config names.",
+    "--trust-code": "Allow the code, hosts and outside files that a saved run asks for.",
     "--completion bash|zsh|fish": "Print the script that gives the shell tab completion.",
     "--version": "Print the version.",
     "--help": "Print this.",

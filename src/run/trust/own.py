@@ -66,9 +66,9 @@ def _marks(demand: Demand) -> list[str]:
     """Hashes that are equal only where a demand means the same. `reward.py` in another folder does not."""
     # A stage evaluates on what its first stage named as training data.
     place, value = "data" if demand.key in DATA else demand.place, demand.value
-    marks = [_hash(place, value, Path.cwd())]
     if not isinstance(value, str):
         return [_hash(place, value)]
+    marks = [_hash(place, value, Path.cwd())]
     source, name = (value, None) if demand.key in DATA else split_spec(value)
     with suppress(OSError, ValueError, RuntimeError):
         if (path := Path(source).expanduser()).is_file() or (demand.key in DATA and path.is_dir()):
