@@ -5,11 +5,14 @@ import runpy
 import shlex
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from rl.cli import COMMANDS
+from rl.trainer.config import AlgorithmName
 from tests.support.runs import rl
+from tests.support.samples import make_batch, make_trainer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -86,6 +89,27 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_paths_that_the_manual_names_exist():
+    path = r"(?<![\w/.-])(?:src|tests|scripts|configs|examples)/[\w/.-]*\w"
+    named = {found for page in PAGES for found in re.findall(path, page.read_text())}
+    assert named
+    assert [found for found in named if not (ROOT / found).exists()] == []
+
+
+@pytest.mark.parametrize("algorithm", get_args(AlgorithmName))
+def test_the_trainer_logs_the_metrics_that_are_listed_for_its_algorithm(algorithm, tiny_model):
+    table = (ROOT / "docs/algorithms.md").read_text().partition("## Metrics")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", table, re.M)
+    listed = {
+        key
+        for keys, under in rows
+        if under == "all" or algorithm in under.split(", ")
+        for key in re.findall(r"`(.*?)`", keys)
+    }
+    with_kl = {"loss": {"kl_coef": 0.01}} if algorithm in ("grpo", "rloo") else {}
+    assert set(make_trainer(tiny_model, algorithm=algorithm, **with_kl).step(make_batch(), 1)) == listed
 
 
 def test_the_readme_lists_every_page():

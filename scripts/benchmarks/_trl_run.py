@@ -52,7 +52,7 @@ config = GRPOConfig(
     num_generations=work["group"],
     max_completion_length=work["max_tokens"],
     shuffle_dataset=False,
-    # Its defaults, bf16 and recomputed activations, are slower on a CPU.
+    # On a CPU, both sides compute in float32. Its default, bf16, is faster where the CPU has it natively.
     use_cpu=not ON_GPU,
     bf16=ON_GPU,
     gradient_checkpointing=False,
