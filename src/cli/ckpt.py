@@ -49,6 +49,8 @@ def list_checkpoints(
             reward = "-" if manifest.eval_reward is None else f"{manifest.eval_reward:.3f}"
             kind = "exact" if manifest.exact else "inexact"
             show(f"{manifest.step:>7}  {manifest.size / 1e6:>7.1f} MB  {reward:>8}  {kind:<7}  {folder}")
+            if manifest.inexact_reason:
+                show(f"{'':>7}  It is inexact: {manifest.inexact_reason}.", "dim")
 
 
 @app.command()

@@ -2,7 +2,11 @@
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from .errors import WriteFailed
 
 
 def sync(path: Path) -> None:
@@ -24,6 +28,15 @@ def replace_file(path: Path, text: str) -> None:
     partial.write_text(text, encoding="utf-8")
     sync(partial)
     partial.replace(path)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteFailed(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def files_under(folder: Path) -> list[Path]:

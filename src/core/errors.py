@@ -1,4 +1,4 @@
-"""The two failures that are reported as a message instead of a traceback."""
+"""The failures that are reported as a message instead of a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run cannot go on. The message says why; the command exits 1."""
+
+
+class WriteFailed(RunError):
+    """The disk refused a file. No part's state is harmed, and the work is done again after a resume."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Turning conversations into token ids and back, in the same way for the sampler and the server."""
 
+import datetime
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,19 @@ from ..core.errors import UserError, first_line
 from .source import adapter_base, is_adapter, read_json_object
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+# A template gets only plain data as keywords, so the function that reads the clock is replaced by a macro.
+_PINNED_CLOCK = """\
+{%- macro strftime_now(format) -%}
+{%- set date = namespace(text=format) -%}
+{%- for directive, text in rl_today -%}
+{%- set date.text = date.text.replace(directive, text) -%}
+{%- endfor -%}
+{{- date.text -}}
+{%- endmacro %}
+"""
+_DATE_DIRECTIVES = [
+    f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFgGhHIjklmMpRsSTuUVwWxXyYzZ"
+]
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -21,6 +35,8 @@ class ChatTokenizer:
         self._tokenizer = tokenizer
         self.end_token_ids = end_token_ids
         self.context_length = context_length
+        self.today: datetime.date | None = None
+        """What a template that prints the date is told, instead of the clock's."""
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -54,12 +70,14 @@ class ChatTokenizer:
                 raise UserError("The model has no chat template, so it cannot be given tools.")
             return self._start_text + _plain_text(messages, add_generation_prompt)
         try:
+            template = self._tokenizer.get_chat_template(None, tools or None)
             return str(
                 self._tokenizer.apply_chat_template(
                     [dict(message) for message in messages],
                     tools=[dict(tool) for tool in tools] if tools else None,
                     add_generation_prompt=add_generation_prompt,
                     tokenize=False,
+                    **self._pin_date(template),
                 )
             )
         except Exception as error:  # A template is a program, and may raise anything.
@@ -94,6 +112,12 @@ class ChatTokenizer:
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
+
+    def _pin_date(self, template: str) -> dict[str, Any]:
+        if self.today is None or "strftime_now" not in template:
+            return {}
+        parts = [[directive, self.today.strftime(directive)] for directive in _DATE_DIRECTIVES]
+        return {"chat_template": _PINNED_CLOCK + template, "rl_today": parts}
 
     @cached_property
     def _start_text(self) -> str:

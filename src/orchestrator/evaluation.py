@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ..core.concurrency import map_bounded
+from ..core.disk import writing
 from ..core.errors import UserError
 from ..core.records import Group, Origin, Problem, RolloutRequest
 from ..core.seeds import derive_seed
@@ -112,7 +113,8 @@ class Evaluator:
         at_once = max(1, _ROLLOUTS_IN_PLAY // self._config.rollouts_per_example)
         groups = await map_bounded(sample, range(len(self.problems)), at_once)
         if samples_path is not None:
-            self._write_samples(groups, samples_path)
+            with writing(samples_path):
+                self._write_samples(groups, samples_path)
         return Evaluation(tuple(groups), _metrics(groups, self._config.pass_threshold))
 
     def _requests(self, problem: Problem) -> list[RolloutRequest]:

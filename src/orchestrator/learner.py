@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ..core.concurrency import JobThread, wait_until_done
-from ..core.disk import files_under, sync
-from ..core.errors import RunError
-from ..trainer.errors import StepCancelled, StepFailed, describe_failure
+from ..core.disk import files_under, sync, writing
+from ..core.errors import RunError, WriteFailed
+from ..trainer.errors import Diverged, StepCancelled, StepFailed, describe_failure
 from ..trainer.trainer import Trainer
 from .batches.batch import Batch
 from .clients.client import InferenceClient
@@ -80,6 +80,8 @@ class Learner:
             return step.result()
         except StepCancelled:
             return None
+        except Diverged:
+            raise
         except StepFailed as error:
             raise RunError(f"Training failed: {describe_failure(error)}") from error
         except Exception as error:
@@ -132,13 +134,14 @@ class Learner:
         return self._takes_turns and tokens >= LONG_TURN_TOKENS
 
     async def _write(self, write: Callable[[Path], None], folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         job = self._thread.submit(lambda: write(folder))
         await self._wait(job)
         try:
             job.result()
         except Exception as error:
-            raise RunError(f"Cannot write the weights to {folder}: {error}") from error
+            raise WriteFailed(f"Cannot write the weights to {folder}: {error}") from error
 
     async def _wait(self, job: Future[Any]) -> None:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ..core.errors import RunError
+from ..core.errors import RunError, WriteFailed
 from ..core.records import Origin
 from .batches.batch import Batch, BatchSource
 from .grace import Grace
@@ -71,7 +71,7 @@ class Prefetcher:
         try:
             yield
         except RunError as error:
-            if self._next_batch <= self.max_steps:
+            if isinstance(error, WriteFailed) or self._next_batch <= self.max_steps:
                 raise
             logger.warning("Sampling ahead for a later resume failed; this run does not need it. %s", error)
             self._failed_past_the_end = True

@@ -1,9 +1,17 @@
 """`progress.json`: how far a run has come, and what became of its draws."""
 
+import logging
+from collections.abc import Mapping
+
 from pydantic import BaseModel
 
+from ..core.records import Failure
 from ..core.stateful import Slot, Snapshot
 from .batches.batch import Batch
+
+logger = logging.getLogger(__name__)
+
+RECENT_STEPS = 10
 
 
 class Progress(BaseModel):
@@ -17,6 +25,12 @@ class Progress(BaseModel):
     """The held-out reward at `evaluated_step`."""
     unreported_row: dict[str, int | float] | None = None
     """This step's metrics, until the callbacks have had them."""
+    sound_step: int = 0
+    """The latest step whose weights have since given a finite gradient."""
+    non_finite_steps: list[int] = []
+    """Those of the recent steps that were skipped for a loss or gradient that was not finite."""
+    timing_failure: str | None = None
+    """The first rollout that the clock or the network cost its reward. It could happen to others."""
 
     @property
     def groups_settled(self) -> int:
@@ -27,7 +41,7 @@ class Progress(BaseModel):
         """The held-out reward of this very step."""
         return self.eval_reward if self.evaluated_step == self.step else None
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: Batch, trained: Mapping[str, float]) -> None:
         samples = batch.samples
         self.step = batch.step
         self.rollouts_trained += len(samples)
@@ -35,6 +49,17 @@ class Progress(BaseModel):
         self.groups_trained += batch.groups
         for reason, count in batch.dropped.items():
             self.drop(count, reason)
+        if not trained.get("skipped"):
+            self.sound_step = self.step - 1
+        self.non_finite_steps = [step for step in self.non_finite_steps if step > self.step - RECENT_STEPS]
+        if trained.get("skipped/non_finite"):
+            self.non_finite_steps.append(self.step)
+
+    def note_failure(self, failure: Failure) -> None:
+        if self.timing_failure is None and failure.kind in ("timeout", "request_failed"):
+            cause = "timed out" if failure.kind == "timeout" else "got no answer from the server"
+            self.timing_failure = f"a rollout {cause} in step {self.step + 1}, which may not happen twice"
+            logger.warning("From now on the checkpoints are marked inexact: %s.", self.timing_failure)
 
     def drop(self, groups: int, reason: str) -> None:
         self.groups_dropped[reason] = self.groups_dropped.get(reason, 0) + groups

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 from textwrap import indent
 
-from ..core.errors import RunError
+from ..core.errors import RunError, WriteFailed
 from ..core.records import Origin
 from .batches.batch import Batch
 from .batches.run_log import RunLog
@@ -63,6 +63,7 @@ class Reporter:
 
     async def catch_up(self) -> bool:
         """Do what a stop cut short, or step 0's evaluation. Says whether that took an evaluation."""
+        self.log.write_unwritten()
         is_wanted = self.progress.unreported_row is not None or not is_over(self.control)
         return await self._complete_step(evaluate=is_wanted and self._evaluation_is_due())
 
@@ -89,7 +90,7 @@ class Reporter:
         try:
             return await self._measure()
         except RunError as error:
-            if not is_over(self.control):
+            if isinstance(error, WriteFailed) or not is_over(self.control):
                 raise
             logger.warning("The last evaluation failed. %s", error)
             return {}

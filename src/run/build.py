@@ -24,7 +24,7 @@ from ..orchestrator.callbacks import Callbacks, RunControl
 from ..orchestrator.checkpoint.manager import CheckpointManager
 from ..orchestrator.clients.check import PROMPT, ServerCheck
 from ..orchestrator.clients.client import InferenceClient, ServerInfo
-from ..orchestrator.environments.task import Task, load_task
+from ..orchestrator.environments.task import Task, load_task, uses_judge
 from ..orchestrator.evaluation import Evaluator
 from ..orchestrator.grace import Grace
 from ..orchestrator.learner import Learner
@@ -32,7 +32,7 @@ from ..orchestrator.loop import Orchestrator
 from ..orchestrator.prefetch import Prefetcher
 from ..orchestrator.progress import Progress
 from ..orchestrator.reporting import Reporter
-from ..orchestrator.rollouts.sampler import RolloutSampler, RoutedSampler
+from ..orchestrator.rollouts.sampler import RoutedSampler
 from ..trainer.trainer import Trainer
 from .checks import check_server_kinds
 from .cores import Threads
@@ -50,7 +50,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Servers:
     client: InferenceClient
-    sampler: RolloutSampler
+    sampler: RoutedSampler
     inexact_reason: str | None
 
 
@@ -69,6 +69,7 @@ class Builder:
         config, settings = self.plan.config, self.plan.config.orchestrator
         callbacks = Callbacks(settings.callbacks)
         task, tokenizer = self._task(), load_tokenizer(self.source.path)
+        tokenizer.today = record.date
         origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
         data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)
@@ -80,6 +81,8 @@ class Builder:
         evaluator = self._evaluator(task, sampling)
         source, source_parts = self._batch_source(data, sampling)
         progress = Progress()
+        if sampling is not None:
+            sampling.sampler.on_failure = progress.note_failure
         launch = LaunchPart(config, record, progress)
         own_parts: dict[str, Stateful] = {
             "progress": progress,
@@ -265,6 +268,8 @@ class Builder:
     def _inexact_reason(self, trainer: Trainer, sampling: _Servers | None) -> str | None:
         if self.plan.config.is_streaming:
             return "streaming batches take whichever groups finish first"
+        if sampling and uses_judge(self.plan.config.orchestrator.environment):
+            return "a judge may score the same reply differently another time"
         return (sampling.inexact_reason if sampling else None) or trainer.inexact_reason
 
     def _introduce(self, data: str, inexact_reason: str | None) -> None:

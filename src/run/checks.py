@@ -50,6 +50,11 @@ def check_algorithm(config: RunConfig) -> None:
         if changed := _first_changed(config, key):
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
+    if config.advantage and config.orchestrator.rollouts_per_example == 1:
+        raise UserError(
+            f"--algorithm {config.algorithm} compares the rollouts of one problem, so with one it would "
+            "train nothing. Raise --orchestrator.rollouts-per-example, or use --algorithm ppo."
+        )
     offline = config.orchestrator.offline
     if config.method.source == "scored_examples" and offline is None:
         raise UserError(

@@ -5,6 +5,7 @@ import logging
 import signal
 import uuid
 from dataclasses import asdict
+from datetime import date
 from functools import partial
 
 from ..core.errors import RunError, UserError
@@ -13,6 +14,7 @@ from ..core.text import command_line
 from ..orchestrator.callbacks import Observer
 from ..orchestrator.grace import Grace, Interrupted
 from ..orchestrator.loop import Orchestrator
+from ..trainer.errors import Diverged
 from .build import Builder
 from .display import WatchRun
 from .dump import saved_table, to_toml
@@ -52,6 +54,7 @@ class Session:
         return LaunchRecord(
             run_id=saved.run_id if saved else uuid.uuid4().hex,
             model_pin=self.builder.source.pin,
+            date=(saved and saved.date) or date.today(),
             earlier_stages=saved.earlier_stages if saved else read_lineage(self.builder.source.path),
             sources=read_sources(self.plan.config, self.builder.source.pin),
             machine=describe_machine(self.builder.threads, count_workers(self.plan.config)[0]),
@@ -93,6 +96,9 @@ class Session:
         except Interrupted:
             logger.warning("Stopped at step %d. %s", loop.progress.step, self._how_to_resume())
             return 128 + (self.signals.received or 0)
+        except Diverged as error:
+            step = loop.checkpoints.last_sound(self.folder.store.summaries())
+            raise RunError(f"{error}\n{self._how_to_resume(step)}".strip()) from error
         except (RunError, UserError, OSError) as error:
             logger.debug("The failure's traceback:", exc_info=True)
             kind = UserError if isinstance(error, UserError) else RunError
@@ -105,7 +111,7 @@ class Session:
             logger.info("Stopped early: %s.", loop.control.stop_reason)
         return 0
 
-    def _how_to_resume(self) -> str:
+    def _how_to_resume(self, step: int | None = None) -> str:
         if not (steps := self.folder.store.steps()):
             return ""
         args = [
@@ -113,10 +119,11 @@ class Session:
             "--output-dir",
             str(self.folder.path),
             "--ckpt.resume-step",
-            "latest",
+            "latest" if step is None else str(step),
         ]
+        step = steps[-1] if step is None else step
         # Until a later step is saved, what this launch skipped is still in the latest checkpoint.
-        if (resume := self.plan.resume) and resume.is_own and resume.checkpoint.step == steps[-1]:
+        if (resume := self.plan.resume) and resume.is_own and resume.checkpoint.step == step:
             args += ["--ckpt.skip-buffer"] * self.plan.ckpt.skip_buffer
             args += ["--ckpt.skip-optimizer"] * self.plan.ckpt.skip_optimizer
-        return f"To resume from step {steps[-1]}:\n  {command_line(args)}"
+        return f"To resume from step {step}:\n  {command_line(args)}"

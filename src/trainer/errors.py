@@ -1,7 +1,8 @@
-"""The two ways in which a step ends early and leaves the trainer as it was."""
+"""The ways in which a step ends early."""
 
 import torch
 
+from ..core.errors import RunError
 from ..core.plugins import describe_error
 from ..model.devices import describe_shortage
 
@@ -12,6 +13,10 @@ class StepCancelled(Exception):
 
 class StepFailed(Exception):
     """The step broke before the optimizer moved, so the step before can still be saved. See `__cause__`."""
+
+
+class Diverged(RunError):
+    """The weights are no use any more, so they must not be saved."""
 
 
 def describe_failure(error: BaseException) -> str:

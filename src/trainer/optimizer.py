@@ -82,6 +82,12 @@ class Optimizer:
         self._inner.param_groups[0]["lr"] = lr
         self._inner.step()
 
+    @torch.no_grad()
+    def has_finite_weights(self) -> bool:
+        """On every rank. Weights whose squares overflow would overflow the next pass too."""
+        own = _norm(self._inner.param_groups[0]["params"])
+        return all(map(math.isfinite, self._communicator.all_gather(own)))
+
     def snapshot(self) -> Snapshot:
         copies = self._communicator.copy_share(self._state)
         write_header = json_snapshot(json.dumps({"type": self._config.type}))
@@ -137,9 +143,9 @@ def _dense_gradient(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def _norm(gradients: list[Tensor]) -> float:
+def _norm(tensors: list[Tensor]) -> float:
     # In rows, because one float32 sum over a whole embedding loses digits, and runs on one thread.
-    norms = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+    norms = [torch.linalg.vector_norm(tensor, dim=-1).flatten() for tensor in tensors]
     return float(torch.linalg.vector_norm(torch.cat(norms).double())) if norms else 0.0
 
 

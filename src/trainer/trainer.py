@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from ..core.errors import UserError
 from ..core.memory import return_freed_memory
 from ..core.records import Sample
 from ..core.seeds import derive_seed
@@ -33,7 +34,7 @@ from .batching.segments import TrainBatch, Windows, segments_of
 from .communicator import ALONE, Communicator
 from .config import AlgorithmName, TrainerConfig, check_schedule, learning_rate
 from .determinism import Determinism
-from .errors import StepCancelled, StepFailed
+from .errors import Diverged, StepCancelled, StepFailed
 from .model import TrainedModel
 from .objectives.base import Objective
 from .optimizer import Optimizer
@@ -127,6 +128,7 @@ class Trainer:
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
         self._optimizer = Optimizer(config.optim, self._trained.parameters(), communicator)
+        self._require_finite(weights or source.path)
         self._determinism.rehearse(self._trial_pass)
         self.cancelled = threading.Event()
         """Set it, from any thread, to abandon a step that has not reached its first update."""
@@ -174,6 +176,10 @@ class Trainer:
         started, update.skip_reason = time.perf_counter(), _skip_reason(update)
         if update.skip_reason is None:
             self._optimizer.update(lr, update.gradient_norm)
+            if not self._optimizer.has_finite_weights():
+                raise Diverged(
+                    f"An update at the rate {lr:g} left weights that are not finite. They were not saved."
+                )
         update.optimizer_seconds = time.perf_counter() - started
         return update
 
@@ -193,14 +199,15 @@ class Trainer:
             if self._communicator.shards or not self._determinism.gives_way_to(failure.__cause__):
                 raise
             updates = self._update(batch, step, lr)
-        for update in updates:
-            if update.skip_reason:
-                self._skips[update.skip_reason] += 1
+        reasons = [update.skip_reason for update in updates]
+        for reason in filter(None, reasons):
+            self._skips[reason] += 1
         in_optimizer = sum(update.optimizer_seconds for update in updates)
         return {
             **_summarise(updates, self.objective.metrics()),
             "tokens/computed": sum(self._communicator.all_gather(self._passes.computed_tokens)),
-            "skipped": int(all(update.skip_reason for update in updates)),
+            "skipped": int(all(reasons)),
+            **({"skipped/non_finite": 1} if all(reasons) and "non_finite" in reasons else {}),
             "lr": lr,
             **{f"skips/{name}": count for name, count in self._skips.items()},
             "time/gradient": time.perf_counter() - started - in_optimizer,
@@ -273,10 +280,15 @@ class Trainer:
     def restore(self, slot: Slot) -> None:
         skips = json.loads(read_json_snapshot(slot))["skips"]
         self._trained.load(slot.root / "model")
+        self._require_finite(slot.root)
         self._skips = {reason: skips.get(reason, 0) for reason in SKIP_REASONS}
 
     def _dispatch(self, method: Callable[..., Any], args: Sequence[Any]) -> Any:
         return method(self, *args)
+
+    def _require_finite(self, folder: Path) -> None:
+        if not self._optimizer.has_finite_weights():
+            raise UserError(f"The weights in {folder} are not all finite. Start from earlier ones.")
 
     def _end_if_cancelled(self) -> None:
         # All ranks or none, so that they leave a step at the same point.

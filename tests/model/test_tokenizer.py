@@ -1,3 +1,4 @@
+import datetime
 import shutil
 
 import pytest
@@ -56,3 +57,15 @@ def test_a_folder_without_a_tokenizer_is_refused(folder):
         file.unlink()
     with pytest.raises(UserError, match="tokenizer"):
         ChatTokenizer.load(folder)
+
+
+@pytest.mark.parametrize("pattern", ["%d %b %Y", "%Y-%m-%d", "%A, %B %-d at %H:%M"])
+def test_a_pinned_date_is_printed_as_strftime_would_and_the_rest_is_untouched(tiny_model, tmp_path, pattern):
+    folder = shutil.copytree(tiny_model, tmp_path / "dated")
+    template = (
+        f"  {{% if strftime_now is defined %}}\n[{{{{ strftime_now('{pattern}') + '!' }}}}]{{% endif %}}"
+    )
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = ChatTokenizer.load(folder)
+    tokenizer.today = datetime.date(2021, 3, 4)
+    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == f"[{tokenizer.today:{pattern}}!]"

@@ -99,6 +99,7 @@ def test_when_sampling_fails_the_trained_step_is_saved_inexact_and_no_draw_is_lo
     assert (failed.status, failed.saved_steps) == (1, [3])
     assert "--ckpt.resume-step" in failed.output
     assert not failed.saved(3, "manifest.json")["exact"]
+    assert "batches ahead" in failed.saved(3, "manifest.json")["inexact_reason"]
 
     resumed = run("run", "--max-steps", 5, "--ckpt.resume-step", "latest").succeeded()
     assert "will differ" in resumed.output
@@ -180,9 +181,10 @@ def test_a_filter_that_passes_nothing_stops_within_its_bound_and_resumes(run, re
     assert resumed.saved(2, "progress.json")["groups_dropped"][reason] >= 6
 
 
-def test_prompts_that_are_all_too_long_stop_the_run_with_the_count(run):
+def test_prompts_that_are_all_too_long_stop_the_run_and_point_to_seq_len(run):
     stopped = run("run", "--orchestrator.seq-len", 8, "--buffer.max-draws-factor", 2)
-    assert (stopped.status, "prompt_too_long" in stopped.output) == (1, True)
+    assert (stopped.status, "All 4 draws for batch 1" in stopped.output) == (1, True)
+    assert "Raise --orchestrator.seq-len" in stopped.output and "max-draws-factor" not in stopped.output
 
 
 def test_a_full_disk_at_the_second_save_fails_the_run_and_the_first_still_resumes(run, monkeypatch):

@@ -5,12 +5,12 @@ import json
 import random
 
 
-def intercepting(handle):
+def intercepting(handle, route="/v1/completions"):
     """`await handle(body, app)` sees each completion request, and may answer with (status, JSON)."""
 
     def wrap(app):
         async def wrapped(scope, receive, send):
-            if scope["type"] != "http" or scope["path"] != "/v1/completions":
+            if scope["type"] != "http" or scope["path"] != route:
                 return await app(scope, receive, send)
             messages = [await receive()]
             while messages[-1].get("more_body"):

@@ -157,6 +157,12 @@ class BatchQueue:
         if not groups:
             # A resume gets a new allowance of draws.
             self._filling = replace(filling, draws=0)
+            if filling.dropped and all(_was_skipped(drop.group) for drop in filling.dropped):
+                error = filling.dropped[-1].group.rollouts[0].error
+                raise RunError(
+                    f"All {len(filling.dropped)} draws for batch {step} were dropped as prompt_too_long. "
+                    f"Raise --orchestrator.seq-len, or shorten the prompts. {error and error.message}"
+                )
             raise RunError(
                 f"Batch {step} has no group to train on after {filling.draws} draws "
                 f"(--buffer.max-draws-factor). Dropped: {_describe(filling.dropped)}."

@@ -4,11 +4,12 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ...core.disk import replace_file, sync
-from ...core.stateful import Slot, Snapshot
+from ...core.disk import replace_file, sync, writing
+from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from .batch import Batch, Entry
 
 METRICS = "metrics.jsonl"
@@ -16,28 +17,47 @@ ROLLOUTS = "rollouts"
 EVALS = "evals"
 
 
+@dataclass(frozen=True)
+class _StepRecord:
+    step: int
+    row: dict[str, float]
+    rollouts: str | None = None
+
+
 class RunLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._metrics = folder / METRICS
         self._unsynced: set[Path] = set()
+        self._unwritten: _StepRecord | None = None
 
     def write_step(self, batch: Batch, row: Mapping[str, float]) -> None:
-        rollouts = self._folder / ROLLOUTS / f"step_{batch.step}.jsonl"
-        rollouts.parent.mkdir(exist_ok=True)
-        rollouts.write_text("".join(_line(_rollout_row(entry)) for entry in batch.entries), encoding="utf-8")
-        with self._metrics.open("a", encoding="utf-8") as file:
+        rollouts = "".join(_line(_rollout_row(entry)) for entry in batch.entries)
+        self._unwritten = _StepRecord(batch.step, dict(row), rollouts)
+        self._write_rollouts(batch.step, rollouts)
+        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line(row))
-        self._unsynced |= {rollouts, rollouts.parent, self._metrics}
+        self._unsynced.add(self._metrics)
+        self._unwritten = None
 
     def amend_step(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add to the row of the latest step. Step 0 has no row until then."""
-        lines = self._lines()
+        self._unwritten = _StepRecord(step, dict(metrics))
+        self.write_unwritten()
+
+    def write_unwritten(self) -> None:
+        """After a resume, what the disk refused the launch before. It may be there by now, and stays once."""
+        if (record := self._unwritten) is None:
+            return
+        if record.rollouts is not None:
+            self._write_rollouts(record.step, record.rollouts)
+        lines, step = self._lines(), record.step
         row = json.loads(lines.pop()) if lines and _step_of(lines[-1]) == step else {"step": step}
-        replace_file(self._metrics, "".join([*lines, _line({**row, **metrics})]))
+        with writing(self._metrics):
+            replace_file(self._metrics, "".join([*lines, _line({**row, **record.row})]))
+        self._unwritten = None
 
     def eval_samples_path(self, step: int) -> Path:
-        (self._folder / EVALS).mkdir(exist_ok=True)
         return self._folder / EVALS / f"step_{step}.jsonl"
 
     def files_after(self, step: int) -> list[Path]:
@@ -57,17 +77,27 @@ class RunLog:
             replace_file(self._metrics, "".join(kept))
 
     def snapshot(self) -> Snapshot:
-        """Nothing of the log goes into a checkpoint, but its steps must be on the disk before one is."""
-        paths, self._unsynced = self._unsynced, set()
+        """Each step must be on the disk before a checkpoint is. One that the disk refused goes into it."""
+        paths, self._unsynced, unwritten = self._unsynced, set(), self._unwritten
 
         def write(slot: Slot) -> None:
             for path in filter(Path.exists, paths):
                 sync(path)
+            if unwritten is not None:
+                json_snapshot(json.dumps(asdict(unwritten)))(slot)
 
         return write
 
     def restore(self, slot: Slot) -> None:
-        pass
+        if slot.state.exists():
+            self._unwritten = _StepRecord(**json.loads(read_json_snapshot(slot)))
+
+    def _write_rollouts(self, step: int, text: str) -> None:
+        path = self._folder / ROLLOUTS / f"step_{int(step)}.jsonl"
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        self._unsynced |= {path, path.parent}
 
     def _lines(self) -> list[str]:
         if not self._metrics.exists():

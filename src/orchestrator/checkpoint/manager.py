@@ -33,6 +33,8 @@ class CheckpointManager:
         self._last_save = time.monotonic()
         self._writer = JobThread("checkpoint")
         self._saving: Future[Path] | None = None
+        self._sound_step: int | None = None
+        self._holds_back = False
 
     def load(self, checkpoint: Checkpoint, *, skip: Collection[str] = ()) -> None:
         """Restore every part in place. Having a `Checkpoint` means that its files were verified."""
@@ -62,7 +64,12 @@ class CheckpointManager:
     def amend(self, summary: Summary) -> None:
         """For a step that was saved before its evaluation was done."""
         if summary.step in self.store.steps():
-            set_eval_reward(self.store.path(summary.step), summary.eval_reward)
+            set_eval_reward(self.store.path(summary.step), summary)
+
+    def mark_sound(self, step: int) -> None:
+        """Only the next step shows whether weights still work, so retention spares the latest that did."""
+        self._sound_step = step
+        self._writer.submit(lambda: self._prune() if self._holds_back else None)
 
     async def poll(self) -> None:
         """Like `wait`, unless the save is still being written."""
@@ -85,6 +92,12 @@ class CheckpointManager:
         self.on_commit(saving.result())
         return saving.result()
 
+    def last_sound(self, saved: list[Manifest]) -> int | None:
+        """The step to go back to if the run diverges: the oldest, if none is known to be sound."""
+        if self._sound_step is None or not saved:
+            return None
+        return max((each.step for each in saved if each.step <= self._sound_step), default=saved[0].step)
+
     def close(self) -> None:
         self._writer.close()
 
@@ -100,12 +113,15 @@ class CheckpointManager:
                 f"Saving step {summary.step} to {self.store.folder} failed: {error}. "
                 "Earlier checkpoints are unharmed."
             ) from error
-        logger.info("Saved %s%s", path, "" if summary.exact else " (inexact)")
+        logger.info("Saved %s%s", path, "" if summary.exact else f" (inexact: {summary.inexact_reason})")
         self._prune()
         return path
 
     def _prune(self) -> None:
-        for step in expired_steps(self._config, self.store.summaries()):
+        saved = self.store.summaries()
+        expired, spared = expired_steps(self._config, saved), self.last_sound(saved)
+        self._holds_back = spared in expired
+        for step in (step for step in expired if step != spared):
             try:
                 self.store.delete(step)
             except OSError as error:
@@ -116,7 +132,8 @@ def expired_steps(config: CheckpointConfig, saved: list[Manifest]) -> list[int]:
     """Which of `saved`, oldest first, no retention rule keeps."""
     if config.keep is None and config.keep_every is None and config.keep_best is None:
         return []
-    kept = saved[-(config.keep or 1) :] + rank_by_reward(saved)[: config.keep_best or 0]
+    kept = saved[-(config.keep or 1) :]
+    kept += [summary for ranking in rank_by_reward(saved) for summary in ranking[: config.keep_best or 0]]
     if config.keep_every:
         kept += [summary for summary in saved if summary.step % config.keep_every == 0]
     return sorted({summary.step for summary in saved} - {summary.step for summary in kept})

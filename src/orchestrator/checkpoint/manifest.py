@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ValidationError
 
-from ...core.disk import files_under, replace_file
+from ...core.disk import files_under, replace_file, writing
 from ...core.errors import UserError
 
 FORMAT_VERSION = 1
@@ -28,8 +28,11 @@ class Summary(BaseModel):
 
     step: int
     exact: bool = True
-    """False if a resume will differ from an unbroken run, as when the queue was short."""
+    """False if a resume may differ from an unbroken run."""
+    inexact_reason: str | None = None
     eval_reward: float | None = None
+    grader: int | None = None
+    """The fingerprint of the grader that gave `eval_reward`."""
 
 
 class Manifest(Summary):
@@ -50,9 +53,10 @@ def write_manifest(folder: Path, summary: Summary) -> None:
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 
 
-def set_eval_reward(folder: Path, reward: float | None) -> None:
-    manifest = read_manifest(folder).model_copy(update={"eval_reward": reward})
-    replace_file(folder / MANIFEST, manifest.model_dump_json(indent=1))
+def set_eval_reward(folder: Path, summary: Summary) -> None:
+    manifest = read_manifest(folder).model_copy(update=summary.model_dump(include={"eval_reward", "grader"}))
+    with writing(folder / MANIFEST):
+        replace_file(folder / MANIFEST, manifest.model_dump_json(indent=1))
 
 
 def read_manifest(folder: Path) -> Manifest:

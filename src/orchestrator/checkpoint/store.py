@@ -79,10 +79,12 @@ class CheckpointStore:
         return None
 
     def best(self) -> Checkpoint:
-        """The checkpoint with the highest held-out reward."""
-        if not (ranked := rank_by_reward(self.summaries())):
+        """The checkpoint with the highest held-out reward by the latest grader."""
+        if not (rankings := rank_by_reward(self.summaries())):
             raise UserError(f"No checkpoint in {self.folder} has a held-out reward. Train with [eval].")
-        return self.open(ranked[0].step)
+        if len(rankings) > 1:
+            logger.info("The grader changed during the run, so only the latest grader's steps are compared.")
+        return self.open(rankings[0][0].step)
 
     def commit(self, summary: Summary, write: Callable[[Path], None]) -> Path:
         """Make a step appear whole or not at all: stage, fsync, manifest, rename."""
@@ -114,10 +116,13 @@ class CheckpointStore:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def rank_by_reward(summaries: list[Manifest]) -> list[Manifest]:
-    """The evaluated ones, best first. Of equals, the later is better."""
-    evaluated = [summary for summary in summaries if summary.eval_reward is not None]
-    return sorted(evaluated, key=lambda summary: (summary.eval_reward, summary.step), reverse=True)
+def rank_by_reward(summaries: list[Manifest]) -> list[list[Manifest]]:
+    """For each grader, the latest first: the steps that it scored, best first, and of equals the later."""
+    by_grader: dict[int | None, list[Manifest]] = {}
+    for summary in reversed(summaries):
+        if summary.eval_reward is not None:
+            by_grader.setdefault(summary.grader, []).append(summary)
+    return [sorted(own, key=lambda summary: -(summary.eval_reward or 0)) for own in by_grader.values()]
 
 
 def is_checkpoint(path: Path) -> bool:

@@ -225,10 +225,14 @@ class RoutedSampler(RolloutSampler):
     ) -> None:
         super().__init__(task, client, tokenizer, seq_len=seq_len, timeout=timeout)
         self._client = client
+        self.on_failure: Callable[[Failure], None] = lambda failure: None
 
     async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
         with self._client.one_server():
-            return await super().sample_group(requests, origin)
+            rollouts = await super().sample_group(requests, origin)
+        for failure in filter(None, (rollout.error for rollout in rollouts)):
+            self.on_failure(failure)
+        return rollouts
 
 
 def read_verdict(verdict: object) -> Score:

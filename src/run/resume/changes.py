@@ -99,8 +99,9 @@ def announce(plan: LaunchPlan, record: LaunchRecord, resume: Resume, changes: li
             )
     if not checkpoint.manifest.exact:
         logger.warning(
-            "This checkpoint is inexact (a short queue, a failure, or a setup that is not repeatable), "
-            "so the run will differ from an unbroken one. No draw is lost."
+            "This checkpoint is inexact (%s), so the run will differ from an unbroken one. No draw is lost.",
+            checkpoint.manifest.inexact_reason
+            or "a short queue, a failure, or a setup that is not repeatable",
         )
 
 

@@ -1,5 +1,6 @@
 """What a checkpoint keeps about the launch that wrote it: the config, and the identity of its inputs."""
 
+import datetime
 import importlib.metadata
 import os
 import platform
@@ -37,6 +38,8 @@ class LaunchRecord(BaseModel):
     sources: dict[str, Source]
     machine: dict[str, str]
     """What else the bits depend on."""
+    date: datetime.date | None = None
+    """The day that the run began, which is today for its chat template."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "LaunchRecord":

@@ -19,7 +19,7 @@ from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot
 from ...model.source import ModelSource, resolve_model
 from ..config import AlgorithmName, TrainerConfig
-from ..errors import StepCancelled, StepFailed
+from ..errors import Diverged, StepCancelled, StepFailed
 from ..trainer import Trainer
 from .fsdp import FSDPCommunicator
 from .link import FollowerLink, Message
@@ -87,7 +87,8 @@ class _Follower:
         match order["verb"]:
             case "call":
                 method = getattr(Trainer, order["method"])
-                with suppress(StepCancelled):
+                # All ranks come to these together, and rank 0 acts on them.
+                with suppress(StepCancelled, Diverged):
                     method(self._trainer, *unpack_arguments(method, order["arguments"]))
                 self._link.tell(done=order["ticket"])
             case "snapshot":
