@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
@@ -41,7 +42,18 @@ def problems(
     dataset_split: Annotated[str | None, typer.Option(help="By default, train or the only split.")] = None,
     dataset_subset: Annotated[str | None, typer.Option(help="The subset of a hub dataset.")] = None,
     prompt_column: Annotated[str | None, typer.Option(help="The column of prompts.")] = None,
+    prompt_template: Annotated[
+        str | None, typer.Option(help="Builds the prompt from columns, each named as {column}.")
+    ] = None,
+    raw_prompt: Annotated[
+        bool, typer.Option("--raw-prompt", help="The prompts need no chat template.")
+    ] = False,
     answer_column: Annotated[str | None, typer.Option(help="The column of reference answers.")] = None,
+    answer_index_base: Annotated[
+        int | None, typer.Option(help="Answers are positions in the template's list, and this one means A.")
+    ] = None,
+    encoding: Annotated[str | None, typer.Option(help="The file's encoding, such as cp1250.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="The character between CSV cells, or tab.")] = None,
     info_column: Annotated[str | None, typer.Option(help="The column that a reward gets as info.")] = None,
     reward_timeout: Annotated[float | None, typer.Option(help="Seconds for one call of a grader.")] = None,
 ) -> None:
@@ -51,19 +63,41 @@ def problems(
         dataset_split=dataset_split,
         dataset_subset=dataset_subset,
         prompt_column=prompt_column,
+        prompt_template=prompt_template,
+        raw_prompt=raw_prompt,
         answer_column=answer_column,
+        answer_index_base=answer_index_base,
+        encoding=encoding,
+        delimiter=delimiter,
         info_column=info_column,
         reward=reward or None,
         reward_timeout=reward_timeout,
     )
-    try:
+    with _with_local_flags():
         if grade:
             _grade(args, limit or _GRADED, as_json)
         else:
             _list(args, limit, as_json)
+
+
+@contextmanager
+def _with_local_flags() -> Iterator[None]:
+    """The same settings have shorter flags here than in a run, in errors and in notices."""
+
+    def shorten(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _local_flags(record.getMessage()), None
+        return True
+
+    handlers = list(logging.getLogger("rl").handlers)
+    for handler in handlers:
+        handler.addFilter(shorten)
+    try:
+        yield
     except UserError as error:
-        # The same settings have shorter flags here than in a run.
         raise UserError(_local_flags(str(error))) from error
+    finally:
+        for handler in handlers:
+            handler.removeFilter(shorten)
 
 
 def _local_flags(message: str) -> str:
@@ -78,26 +112,31 @@ def _validate(**given: Any) -> QAArgs:
     try:
         return QAArgs(**{key: value for key, value in given.items() if value is not None})
     except ValidationError as error:
-        key, *inside = (first := error.errors()[0])["loc"]
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise UserError(f"{cause}.") from error
+        key, *inside = first["loc"]
         place = " ".join([f"--{key}".replace("_", "-"), *map(str, inside[2:])])
-        raise UserError(f"{place}: {first['msg'].removeprefix('Value error, ')}.") from error
+        raise UserError(f"{place}: {cause}.") from error
 
 
 def _list(args: QAArgs, limit: int | None, as_json: bool) -> None:
     from ..data.columns import check_problems, read_problem
     from ..data.mixing import labels_in, own_rows, rows_with_ids
-    from ..data.tables import read_table
-    from ..orchestrator.environments.qa import QAEnvironment, columns_of
+    from ..data.notices import give_notices
+    from ..orchestrator.environments.qa import QAEnvironment, columns_of, table_of
 
     columns = columns_of(args)
     if "reward" in args.model_fields_set:
         with closing(QAEnvironment(args)) as environment:
-            dataset = environment.dataset()
+            parts = [dataset := environment.dataset()]
     else:
-        dataset = read_table(args.dataset_name, args.dataset_split, subset=args.dataset_subset)
-    parts = [own_rows(dataset, name) for name in labels_in(dataset)] or [dataset]
-    for part in parts:
-        check_problems(part, args.dataset_name, columns)
+        dataset = table_of(args, args.dataset_name, args.dataset_split, args.dataset_subset)
+        parts = [own_rows(dataset, name) for name in labels_in(dataset)] or [dataset]
+        for part in parts:
+            check_problems(part, args.dataset_name, columns)
+            give_notices(part, args.dataset_name, columns)
     found = (read_problem(*pair, columns) for part in parts for pair in rows_with_ids(part))
     if as_json:
         _print_json(map(_as_record, islice(found, limit)))

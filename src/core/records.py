@@ -28,6 +28,8 @@ class Problem:
     info: Mapping[str, Any] = field(default_factory=dict)
     environment: str | None = None
     """Which environment it belongs to, in a run that has several."""
+    raw_prompt: bool = False
+    """Whether the text of its messages goes to the model as it is, without the chat template."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,6 +57,10 @@ def read_text(
         raise UserError(
             f"{path}, line {line}: this is not {chosen}. The file is cut short, or else {advice}."
         ) from error
+    if found["encoding"] == "utf-8" and not chosen.lower().startswith("utf"):
+        notify(
+            f"{path} looks like UTF-8, but is read as {chosen}, as asked. If letters look wrong, {advice}."
+        )
     if not (encoding or chosen in _UNICODE):
         sample = _BEYOND_ASCII.search(text)
         shown = text[max(0, sample.start() - 12) : sample.end() + 12] if sample else ""

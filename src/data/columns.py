@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError, suggest
 from ..core.records import Message, Problem, Prompt
-from .tables.names import PROMPT_NAMES, fold_name
+from .chats import STARTS_AS_CHAT, as_messages, parsed, without_weight
+from .prompt_template import fill, labelled_choices, template_fields
+from .tables.names import FLAG, PROMPT_NAMES, fold_name
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from datasets import Dataset
 
 _USUAL_NAMES = {
@@ -24,7 +27,6 @@ _USUAL_NAMES = {
     "task": ("task",),
     "info": ("info", "extra_info"),
 }
-_STARTS_AS_CHAT = r'^\s*\[\s*\{\s*"(role|content)"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,13 +37,24 @@ class Columns:
     answer: str | None = None
     task: str | None = None
     info: str | None = None
+    template: str | None = None
+    """Builds the prompt, in place of one column."""
+    answer_index_base: int | None = None
+    """If set, an answer is a position among the template's choices, and this is the first one's."""
+    raw_prompt: bool = False
 
 
 USUAL_COLUMNS = Columns()
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class ChatProblem(Problem):
+    chat: list[Message] | None = None
+    """The whole conversation, if it ended in the assistant's turn. The prompt lacks that turn."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
     column: str
     keys: tuple[str, ...] = ()
 
@@ -52,21 +65,31 @@ class _Place:
         return value
 
 
+Places = dict[str, tuple[Place, ...]]
+"""Where each part may be, best first. Under a template, the prompt has one place for each field."""
+
+
 def read_problem(problem_id: str, row: Mapping[str, Any], columns: Columns = USUAL_COLUMNS) -> Problem:
     """The problem in `row`. Without an info column, its info is the columns that have no other use."""
-    places = _locate(tuple(row), columns)
+    places = locate(tuple(row), columns)
     try:
-        prompt = _as_prompt(_first_value(row, places["prompt"]))
+        prompt, answer, chat = _prompt_and_answer(row, places, columns)
     except ValueError as error:
         raise UserError(f"Problem {problem_id}: {error}.") from error
-    task, info = _first_value(row, places["task"]), _first_value(row, places["info"])
+    task, info = first_value(row, places["task"]), first_value(row, places["info"])
     if info is None:
-        used = {found[0].column for found in places.values() if found and not found[0].keys}
         # Only some stages have it among the user's columns, and a problem must read the same in all.
-        used.add("problem_id")
+        used = {*used_columns(places, columns), "problem_id"}
         info = {name: value for name, value in row.items() if name not in used and value is not None}
-    problem = Problem(problem_id, prompt, _first_value(row, places["answer"]), info=_as_info(info))
-    return problem if _is_blank(task) else replace(problem, task=str(task))
+    parts = (problem_id, prompt, answer, "default" if is_blank(task) else str(task), _as_info(info))
+    if chat:
+        return ChatProblem(*parts, raw_prompt=columns.raw_prompt, chat=chat)
+    return Problem(*parts, raw_prompt=columns.raw_prompt)
+
+
+def used_columns(places: Places, columns: Columns) -> set[str]:
+    firsts = [found[0] for found in places.values() if found]
+    return {place.column for place in (*firsts, *places["prompt"] * bool(columns.template)) if not place.keys}
 
 
 def check_problems(
@@ -79,43 +102,37 @@ def check_problems(
         raise UserError(f"{source} has no rows.")
     stored = {name: column for column, name in own_columns(dataset).items()}
     try:
-        places = _locate(tuple(stored), columns)
-        if answer_for and not places["answer"]:
-            raise _missing("answer", None, tuple(stored))
+        places = locate(tuple(stored), columns)
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
     places = {
-        part: tuple(replace(place, column=stored[place.column]) for place in found)
-        for part, found in places.items()
+        part: tuple(replace(place, column=stored[place.column]) for place in places[part])
+        for part in ("prompt", "answer")
     }
-    for number, row in _doubtful_rows(dataset, places["prompt"], numbers_will_do=False):
+    for number, row in _doubtful_rows(dataset, places, columns, needs_answer=bool(answer_for)):
         try:
-            _as_prompt(_first_value(row, places["prompt"]))
+            _, answer, _ = _prompt_and_answer(row, places, columns)
         except ValueError as error:
             raise UserError(f"{source}, data row {number}: {error}.") from error
-    for number, row in _doubtful_rows(dataset, places["answer"], numbers_will_do=True) if answer_for else ():
-        if _is_blank(_first_value(row, places["answer"])):
+        if answer_for and is_blank(answer):
+            if number == 1 and answer is None and not places["answer"]:
+                raise UserError(f"{source}: {_missing('answer', None, tuple(stored))}")
             raise UserError(f"{source}, data row {number}: the answer is empty, and {answer_for} needs one.")
 
 
 def _doubtful_rows(
-    dataset: Dataset, places: tuple[_Place, ...], *, numbers_will_do: bool
+    dataset: Dataset, places: Places, columns: Columns, *, needs_answer: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Every row, numbered from 1, but those that Arrow can tell have an ordinary value in the best place."""
-    import pyarrow as pa
+    """Every row, numbered from 1, but those that Arrow can tell have ordinary values in the best places."""
     import pyarrow.compute as pc
 
-    rows = dataset.with_format(None).select_columns(list(dict.fromkeys(place.column for place in places)))
-    values = rows.with_format("arrow")[:][places[0].column]
-    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-        doubtful = pc.or_(
-            pc.equal(pc.utf8_trim_whitespace(values), ""), pc.match_substring_regex(values, _STARTS_AS_CHAT)
-        )
-    elif numbers_will_do and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
-        doubtful = pc.is_null(values, nan_is_null=True)
-    else:
-        doubtful = None
-    if doubtful is None or places[0].keys:
+    names = dict.fromkeys(place.column for found in places.values() for place in found)
+    rows = dataset.with_format(None).select_columns(list(names))
+    doubtful = None if columns.template else _doubtful(rows, places["prompt"], numbers_will_do=False)
+    if needs_answer and doubtful is not None:
+        answers = _doubtful(rows, places["answer"], numbers_will_do=True)
+        doubtful = None if answers is None else pc.or_(doubtful, answers)
+    if doubtful is None:
         cells = (
             zip(batch, row, strict=True)
             for batch in rows.iter(1000)
@@ -123,16 +140,35 @@ def _doubtful_rows(
         )
         yield from enumerate(map(dict, cells), 1)
         return
-    for index in pc.indices_nonzero(pc.fill_null(doubtful, True)).to_pylist():
+    for index in pc.indices_nonzero(doubtful).to_pylist():
         yield index + 1, rows[index]
 
 
+def _doubtful(rows: Dataset, places: tuple[Place, ...], *, numbers_will_do: bool) -> pa.Array | None:
+    """For each row, whether it needs a closer look. None if all do."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if not places or places[0].keys:
+        return None
+    values = rows.with_format("arrow")[:][places[0].column]
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        is_empty = pc.equal(pc.utf8_trim_whitespace(values), "")
+        return pc.fill_null(pc.or_(is_empty, pc.match_substring_regex(values, STARTS_AS_CHAT)), True)
+    if numbers_will_do and (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
+        return pc.is_null(values, nan_is_null=True)
+    return None
+
+
 @lru_cache(maxsize=64)
-def _locate(names: tuple[str, ...], columns: Columns) -> dict[str, tuple[_Place, ...]]:
-    """Where each part may be, best first. Rows of several environments can each use another place."""
+def locate(names: tuple[str, ...], columns: Columns) -> Places:
+    """Rows of several environments can each use another of a part's places."""
     places = {}
     for part, usual in _USUAL_NAMES.items():
         chosen: str | None = getattr(columns, part)
+        if part == "prompt" and columns.template:
+            places[part] = tuple(_field(name, names) for name in template_fields(columns.template))
+            continue
         found = (_find(name, names) for name in ((chosen,) if chosen else usual))
         places[part] = tuple(place for place in found if place)
         if not places[part] and (chosen or part == "prompt"):
@@ -140,17 +176,26 @@ def _locate(names: tuple[str, ...], columns: Columns) -> dict[str, tuple[_Place,
     return places
 
 
-def _find(wanted: str, names: tuple[str, ...]) -> _Place | None:
+def _field(wanted: str, names: tuple[str, ...]) -> Place:
+    if place := _find(wanted, names):
+        return place
+    raise UserError(
+        f"prompt_template has {{{wanted}}}. {_missing('prompt', wanted, names)} "
+        "Write {{ and }} for braces that belong to the text."
+    )
+
+
+def _find(wanted: str, names: tuple[str, ...]) -> Place | None:
     if wanted in names:
-        return _Place(wanted)
+        return Place(wanted)
     alike = [name for name in names if fold_name(name) == fold_name(wanted)]
     if len(alike) > 1:
         raise UserError(f"The columns {alike[0]!r} and {alike[1]!r} could both be {wanted!r}. Rename one.")
     if alike:
-        return _Place(alike[0])
+        return Place(alike[0])
     column, dot, key = wanted.rpartition(".")
     holder = _find(column, names) if dot else None
-    return _Place(holder.column, (*holder.keys, key)) if holder else None
+    return Place(holder.column, (*holder.keys, key)) if holder else None
 
 
 def _missing(part: str, chosen: str | None, names: tuple[str, ...]) -> UserError:
@@ -158,60 +203,75 @@ def _missing(part: str, chosen: str | None, names: tuple[str, ...]) -> UserError
     if chosen:
         return UserError(f"There is no column {chosen!r}.{suggest(chosen, names)} {listing}")
     usual = ", ".join(_USUAL_NAMES[part][:3])
+    built = f" To build it from several, pass {template_flag(['instruction', 'input'])}."
     return UserError(
         f"There is no {part} column. {listing} Call one of them {part} (any of {usual} will do), "
-        f"or name it with --orchestrator.environment.args.{part}-column."
+        f"or name it with {FLAG}{part}-column.{built if part == 'prompt' else ''}"
     )
 
 
-def _first_value(row: Mapping[str, Any], places: tuple[_Place, ...]) -> Any:
+def template_flag(names: list[str]) -> str:
+    """The flag that joins these columns, as a shell takes it."""
+    fields = ("{" + re.sub(r"['\\]", r"\\\g<0>", name) + "}" for name in names)
+    return f"{FLAG}prompt-template $'" + "\\n\\n".join(fields) + "'"
+
+
+def first_value(row: Mapping[str, Any], places: tuple[Place, ...]) -> Any:
     return next((value for place in places if (value := place.read(row)) is not None), None)
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-def _as_prompt(value: Any) -> Prompt:
-    if _is_blank(value):
+def _prompt_and_answer(
+    row: Mapping[str, Any], places: Places, columns: Columns
+) -> tuple[Prompt, Any, list[Message] | None]:
+    """And the whole chat, if it ends in the assistant's turn. A fault is a `ValueError`."""
+    answer, chat = first_value(row, places["answer"]), None
+    if columns.template:
+        fields = zip(template_fields(columns.template), places["prompt"], strict=True)
+        cells = {name: place.read(row) for name, place in fields}
+        if columns.answer_index_base is not None:
+            answer = _label_at(answer, columns.answer_index_base, cells)
+        return fill(columns.template, cells), answer, None
+    cell = first_value(row, places["prompt"])
+    prompt = parsed(cell)
+    if is_blank(prompt):
         raise ValueError("the prompt is empty")
-    if isinstance(value, str):
-        if not re.match(_STARTS_AS_CHAT, value):
-            return value
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            return str(value)
-    if not isinstance(value, list | tuple):
+    if isinstance(prompt, str):
+        return prompt, answer, None
+    if not isinstance(prompt, list | tuple):
         raise ValueError(
-            f"the prompt is {repr(value)[:60]}, which is neither text nor a list of chat messages"
+            f"the prompt is {repr(cell)[:60]}, which is neither text nor a list of chat messages"
         )
-    messages = [_as_message(message, number) for number, message in enumerate(value, 1)]
-    if all(_is_blank(message["content"]) for message in messages):
+    messages = as_messages(prompt, "prompt")
+    if messages[-1]["role"] == "assistant":
+        chat, messages = messages, [without_weight(message) for message in messages[:-1]]
+        if is_blank(answer) or answer == cell:
+            answer = chat[-1]["content"]
+    if all(is_blank(message["content"]) for message in messages):
         raise ValueError("the prompt is empty")
     if messages[-1]["role"] == "assistant":
-        raise ValueError("the prompt ends with the assistant's message, which would give the answer away")
-    return messages
+        raise ValueError("the chat ends with two messages of the assistant. Join them into one answer")
+    if columns.raw_prompt and len(messages) > 1:
+        raise ValueError(f"the prompt is {len(messages)} messages, and raw_prompt needs one text")
+    return messages, answer, chat
 
 
-def _as_message(value: Any, number: int) -> Message:
-    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
-        raise ValueError(f'message {number} of the prompt is not like {{"role": "user", "content": "..."}}')
-    content = value.get("content")
-    if content is None and value.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of message {number} of the prompt is not text")
-    # Parquet gives every message all the keys that any message has.
-    return {**{key: item for key, item in value.items() if item is not None}, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
+def _label_at(answer: Any, base: int, cells: Mapping[str, Any]) -> str:
+    lists = [choices for cell in cells.values() if (choices := labelled_choices(cell)) is not None]
+    if len(lists) != 1:
+        raise ValueError(f"answer_index_base needs one list in prompt_template, and there are {len(lists)}")
+    labels = {str(position): label for position, (label, _) in enumerate(lists[0], base)}
+    if (label := labels.get(str(answer).strip().removesuffix(".0"))) is None:
+        raise ValueError(
+            f"the answer is {repr(answer)[:60]}, and answer_index_base numbers the choices "
+            f"from {base} to {base + len(labels) - 1}"
+        )
+    return label
 
 
 def _as_info(value: Any) -> Mapping[str, Any]:
@@ -219,6 +279,6 @@ def _as_info(value: Any) -> Mapping[str, Any]:
         if not value.strip():
             return {}
         with suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(value), dict):
-                return parsed
+            if isinstance(loaded := json.loads(value), dict):
+                return loaded
     return value if isinstance(value, Mapping) else {"info": value}

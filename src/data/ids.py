@@ -24,10 +24,10 @@ def problem_ids(dataset: Dataset) -> pa.ChunkedArray:
     for name in _id_columns(dataset.column_names):
         if given.null_count:
             given = pc.coalesce(given, canonical_column(column(dataset, name)))
-    content = _content_hashes(dataset) if given.null_count else None
+    content = content_hashes(dataset) if given.null_count else None
     ids = given if content is None else pc.coalesce(given, content)
     if len(repeated := _repeated_rows(ids)):
-        ids = _number_repeats(ids, repeated, _content_hashes(dataset) if content is None else content)
+        ids = _number_repeats(ids, repeated, content_hashes(dataset) if content is None else content)
     return pa.chunked_array([ids])
 
 
@@ -46,7 +46,7 @@ def _bytes(texts: pa.Array) -> Iterable[bytes]:
         yield from texts.slice(start, 16384).cast(pa.binary()).to_numpy(zero_copy_only=False)
 
 
-def _content_hashes(dataset: Dataset) -> pa.Array:
+def content_hashes(dataset: Dataset) -> pa.Array:
     names = user_columns(dataset)
     if not names:
         return pa.repeat(xxhash.xxh3_64_hexdigest(b""), len(dataset))

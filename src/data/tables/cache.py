@@ -20,13 +20,13 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\x00\x00\x00\x00"
 
 
 def cached_table(
-    paths: Sequence[Path], write: Callable[[Path, Callable[[str], None]], None]
+    paths: Sequence[Path], write: Callable[[Path, Callable[[str], None]], None], options: str = ""
 ) -> datasets.Dataset:
-    """The dataset that `write` makes of `paths`, from the cache if it is there and whole.
+    """The dataset that `write` makes of `paths` with `options`, from the cache if it is there and whole.
 
     A copy about which `write` gives a notice is not kept, so that every reading gives it.
     """
-    key = _content_key(paths)
+    key = _content_key(paths, options)
     folder = Path(datasets.config.HF_DATASETS_CACHE) / "rl"
     entry = folder / f"{key}.arrow"
     with suppress(OSError, pa.ArrowException):
@@ -39,7 +39,7 @@ def cached_table(
         with tempfile.TemporaryDirectory(dir=folder if keep else None, ignore_cleanup_errors=True) as scratch:
             draft = Path(scratch) / entry.name
             write(draft, notices.append)
-            if _content_key(paths) != key:
+            if _content_key(paths, options) != key:
                 raise UserError(f"{paths[0]} changed while it was being read. Try again once it is complete.")
             return _open(draft.replace(entry) if keep and not notices else draft, key)
     except OSError as error:
@@ -65,10 +65,11 @@ def _open(entry: Path, key: str) -> datasets.Dataset:
     return detached(pa.ipc.open_stream(mapped).read_all(), key)
 
 
-def _content_key(paths: Sequence[Path]) -> str:
+def _content_key(paths: Sequence[Path], options: str) -> str:
     # The readers' own source is part of the key, so that no fix to them is hidden by an old copy.
     package = Path(__file__).parent
     digest = xxhash.xxh3_128()
+    digest.update(options.encode())
     for path in (*sorted(package.glob("*.py")), package.parents[1] / "core" / "text.py", *paths):
         try:
             with path.open("rb") as file:

@@ -1,6 +1,7 @@
 """Rows from CSV and TSV files. Every cell is text, so that 007 stays 007."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ...core.errors import UserError
-from .names import PROMPT_NAMES, fold_name
+from .names import FLAG, PROMPT_NAMES, fold_name
 from .text_file import Row, TextFile
 
 _SAMPLE_RECORDS = 50
@@ -44,7 +45,10 @@ def read_csv_rows(file: TextFile, usual_separator: str) -> Iterator[Row]:
         return
     header = layout.header
     if layout.has_title:
-        file.notify(f"{file.place(header.start)} is taken as the header, and what stands above is skipped.")
+        file.notify(
+            f"{file.place(header.start)} is taken as the header, and what stands above is skipped. "
+            "If that is wrong, make the header the first line."
+        )
     names = _column_names(file, header)
     unnamed = [name for name, cell in zip(names, header.cells, strict=False) if not cell]
     # A table of one column has no separator, so its commas are text.
@@ -62,8 +66,8 @@ def read_csv_rows(file: TextFile, usual_separator: str) -> Iterator[Row]:
             if not row[name]:
                 del row[name]
         yield row
-    if totals == [last.start]:
-        raise file.error(last.start, "the last row looks like a row of totals, not a problem. Delete it.")
+    if totals == [last.start] and any(map(str.isdigit, "".join(last.cells))):
+        file.notify(f"{file.place(last.start)} is read as a problem. If it is a row of totals, delete it.")
 
 
 def _records(file: TextFile, separator: str, position: int) -> Iterator[_Record]:
@@ -89,7 +93,7 @@ def _records(file: TextFile, separator: str, position: int) -> Iterator[_Record]
 
 def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
     declared = re.match(r'"?sep=(.)"? *\n', file.text, re.IGNORECASE)
-    separators = declared[1] if declared else dict.fromkeys(usual_separator + ",;\t|")
+    separators = file.delimiter or (declared[1] if declared else dict.fromkeys(usual_separator + ",;\t|"))
     layouts: list[_Layout] = []
     for separator in separators:
         records: list[_Record] = []
@@ -101,8 +105,18 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
                 records.append(record)
         layouts += _possible_layouts(records, separator)
     if not layouts:
-        next(_records(file, usual_separator, 0), None)
-    return max(layouts, key=_plausibility, default=None)
+        next(_records(file, file.delimiter or usual_separator, 0), None)
+        return None
+    best = max(layouts, key=_plausibility)
+    for other in layouts:
+        fits_too = other.header.filled > 1 and other.agreement >= best.agreement > 0
+        if fits_too and other.separator != best.separator and other.header.start == best.header.start:
+            typed = shlex.quote(other.separator.replace("\t", "tab"))
+            file.notify(
+                f"{file.path} is split at {best.separator!r}. "
+                f"To split it at {other.separator!r} instead, pass {FLAG}delimiter {typed}."
+            )
+    return best
 
 
 def _plausibility(layout: _Layout) -> tuple[bool, bool, bool, float]:

@@ -3,7 +3,10 @@
 import re
 import unicodedata
 
-PROMPT_NAMES = ("prompt", "question", "problem", "messages")
+PROMPT_NAMES = ("prompt", "question", "problem", "messages", "conversations", "conversation")
+
+FLAG = "--orchestrator.environment.args."
+"""How the flags that say how to read a table begin."""
 
 
 def fold_name(name: str) -> str:

@@ -1,7 +1,9 @@
 """Finding out what a dataset's name stands for, and opening it."""
 
+import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +15,10 @@ from .arrow_files import decode_json_exactly, write_parquet, write_rows
 from .cache import cached_table, detached
 from .csv_rows import read_csv_rows
 from .json_rows import read_json_rows
+from .names import FLAG
 from .text_file import Row, TextFile
+
+logger = logging.getLogger(__name__)
 
 _TEXT_READERS: dict[str, Callable[[TextFile], Iterator[Row]]] = {
     ".jsonl": read_json_rows,
@@ -29,8 +34,32 @@ _FORMATS = (".parquet", *_TEXT_READERS)
 _SPLIT_IN_PATH = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 
 
-def open_table(name: str, split: str | None, subset: str | None) -> datasets.Dataset:
+@dataclass(frozen=True)
+class Overrides:
+    """What the user says of a text file, in place of a guess."""
+
+    encoding: str | None
+    delimiter: str | None
+
+    def ignore(self, source: object, keys: Sequence[str] = ("encoding", "delimiter")) -> None:
+        """No refusal, since a run's other dataset may need them."""
+        if given := [key for key in keys if getattr(self, key)]:
+            logger.warning(
+                "%s is read without the given %s, which its format lacks.", source, " and ".join(given)
+            )
+
+
+def open_table(name: str, split: str | None, subset: str | None, overrides: Overrides) -> datasets.Dataset:
     decode_json_exactly()
+    dataset = _open(name, split, subset, overrides)
+    if not datasets.config.PIL_AVAILABLE:
+        for feature in dataset.info.features.values():
+            if isinstance(image := getattr(feature, "feature", feature), datasets.Image):
+                image.decode = False
+    return dataset
+
+
+def _open(name: str, split: str | None, subset: str | None, overrides: Overrides) -> datasets.Dataset:
     path = Path(name).expanduser()
     try:
         exists = path.exists()
@@ -40,17 +69,18 @@ def open_table(name: str, split: str | None, subset: str | None) -> datasets.Dat
         if _format(path) in _FORMATS or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             neighbours = [str(other) for other in path.parent.glob("*")]
             raise UserError(f"There is no file or folder {name}.{suggest(str(path), neighbours)}")
+        overrides.ignore(name)
         return _open_hub(name, split, subset)
     if subset:
         path /= subset
         if not path.is_dir():
             raise UserError(f"{name} has no subset {subset!r}.")
     if path.is_dir():
-        return _open_folder(path, split)
+        return _open_folder(path, split, overrides)
     if not path.is_file():
         raise UserError(f"{name} is a pipe or a device. Save the data to a file first.")
     _choose_split(["train"], split, name)
-    return _open_files([path], name)
+    return _open_files([path], name, overrides)
 
 
 def _format(path: Path) -> str:
@@ -64,36 +94,44 @@ def _choose_split(splits: Collection[str], wanted: str | None, source: str) -> s
     return chosen
 
 
-def _open_files(paths: Sequence[Path], source: str) -> datasets.Dataset:
+def _open_files(paths: Sequence[Path], source: str, overrides: Overrides) -> datasets.Dataset:
     if _format(paths[0]) not in _FORMATS:
         raise UserError(
             f"{source} is of an unknown format. Save it as .csv, .tsv, .jsonl, .json or .parquet."
         )
     if _format(paths[0]) == ".parquet":
+        overrides.ignore(source)
         return cached_table(paths, lambda target, _: write_parquet(paths, target))
+    if "json" in _format(paths[0]):
+        overrides.ignore(source, ["delimiter"])
+    advice = f"save it as UTF-8, or name its encoding with {FLAG}encoding"
 
     def rows(notify: Callable[[str], None]) -> Iterator[Row]:
         for path in paths:
-            yield from _TEXT_READERS[_format(path)](TextFile(path, read_text(path, notify=notify), notify))
+            text = read_text(path, overrides.encoding, notify=notify, advice=advice)
+            yield from _TEXT_READERS[_format(path)](TextFile(path, text, notify, overrides.delimiter))
 
-    return cached_table(paths, lambda target, notify: write_rows(partial(rows, notify), target, source))
+    return cached_table(
+        paths, lambda target, notify: write_rows(partial(rows, notify), target, source), repr(overrides)
+    )
 
 
-def _open_folder(folder: Path, split: str | None) -> datasets.Dataset:
+def _open_folder(folder: Path, split: str | None, overrides: Overrides) -> datasets.Dataset:
     if (folder / "dataset_dict.json").is_file():
         splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
-        return _open_saved(folder / _choose_split(splits, split, str(folder)))
+        return _open_saved(folder / _choose_split(splits, split, str(folder)), overrides)
     if (folder / "state.json").is_file() or any(folder.glob("data-*.arrow")):
         _choose_split(["train"], split, str(folder))
-        return _open_saved(folder)
+        return _open_saved(folder, overrides)
     if (folder / "buffer" / "state.json").is_file():
         raise UserError(f"{folder} is a checkpoint. Its problems are in {folder / 'buffer'}.")
     if (folder / "config.toml").is_file() and (folder / "history.jsonl").is_file():
         raise UserError(f"{folder} is a run. Its problems are in {folder / 'checkpoints/step_N/buffer'}.")
-    return _open_files(_files_of_split(folder, split), str(folder))
+    return _open_files(_files_of_split(folder, split), str(folder), overrides)
 
 
-def _open_saved(folder: Path) -> datasets.Dataset:
+def _open_saved(folder: Path, overrides: Overrides) -> datasets.Dataset:
+    overrides.ignore(folder)
     try:
         saved = datasets.Dataset.load_from_disk(str(folder.resolve()), keep_in_memory=False)
     except Exception as error:

@@ -20,6 +20,8 @@ class TextFile:
     text: str
     notify: Callable[[str], None]
     """Tells the user which way the file was taken, where it could mean two things."""
+    delimiter: str | None = None
+    """The user's choice, if any."""
 
     def place(self, position: int) -> str:
         line = self.text.count("\n", 0, position) + 1

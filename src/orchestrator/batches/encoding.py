@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
 from ...core.errors import UserError
 from ...core.plugins import describe_error
 from ...core.records import Completion, Message, RolloutRequest, Trace
+from ...data.chats import without_weight
 from ...model.tokenizer import ChatTokenizer
 from ..clients.connection import NoRoom
 from ..environments.base import Environment, Episode
@@ -15,6 +17,10 @@ from ..environments.players import player_for
 from ..environments.task import EnvironmentSet
 from ..rollouts.dialogue import Template, TokenDialogue, ToolSchemas
 from .examples import Example
+
+logger = logging.getLogger(__name__)
+
+_REASONING_KEYS = {"reasoning_content", "reasoning", "thinking"}
 
 
 class Unusable(Exception):
@@ -43,9 +49,10 @@ class ExampleEncoder:
         self._template = Template(tokenizer)
         self._end = _end_of_turn(tokenizer)
         self._as_written = player_for(Environment())
+        self._noted_reasoning = False
 
-    async def encode(self, example: Example) -> Trace:
-        """Raises `Unusable`. Nothing is ever cut to fit."""
+    async def encode(self, example: Example) -> tuple[Trace, ...]:
+        """One trace, unless the template rewrites earlier turns. Raises `Unusable`: nothing is cut to fit."""
         messages, tools = await self._opening(example)
         turns = example.completion
         if isinstance(turns, str):
@@ -53,7 +60,8 @@ class ExampleEncoder:
         script = _Script()
         dialogue = TokenDialogue(RolloutRequest(example.problem), script, self._template, self._seq_len)
         for turn in turns:
-            if turn["role"] == "assistant":
+            if turn["role"] == "assistant" and turn.get("weight", 1):
+                self._check_fields(turn)
                 ends = not (example.is_cut_off and turn is turns[-1])
                 ids = (*self._template.encode(turn["content"]), *(self._end if ends else ()))
                 if not ids:
@@ -63,10 +71,18 @@ class ExampleEncoder:
                     await dialogue.reply(messages, tools)
                 except NoRoom:
                     raise Unusable("longer than seq_len") from None
-            messages.append(turn)
-        if len(dialogue.traces) > 1:
-            raise Unusable("with earlier turns that the chat template rewrites")
-        return dialogue.traces[0]
+            messages.append(without_weight(turn))
+        if not dialogue.traces:
+            raise Unusable("whose answers all have weight 0")
+        return dialogue.traces
+
+    def _check_fields(self, turn: Message) -> None:
+        """Only a turn's content is trained."""
+        if turn.get("tool_calls"):
+            raise Unusable("with tool_calls, which are trained only if written out in the content instead")
+        if not self._noted_reasoning and (keys := sorted(key for key in _REASONING_KEYS if turn.get(key))):
+            self._noted_reasoning = True
+            logger.warning("A message's %s is not trained. To train it, write it into the content.", keys[0])
 
     async def _opening(self, example: Example) -> tuple[list[Message], ToolSchemas]:
         """What the model would see at its first turn."""

@@ -1,11 +1,12 @@
 """Finding the examples: an environment's answers, a table of samples, or a run's rollout logs."""
 
 import json
+import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from typing import Any
 from ...core.errors import UserError
 from ...core.records import Message, Problem
 from ...core.text import read_text
-from ...data.columns import read_problem
+from ...data.chats import as_messages, is_message
+from ...data.columns import ChatProblem, read_problem
 from ...data.problems import Catalog
 from ...data.tables import read_table
 from ...data.tables.names import fold_name
@@ -23,6 +25,8 @@ from ..environments.players import Player
 from ..environments.task import Task
 from .batch import REPLAYED
 from .run_log import ROLLOUTS
+
+logger = logging.getLogger(__name__)
 
 _LATER_TURN = re.compile(r"\n\[(user|assistant|tool|system)\] ")
 
@@ -56,11 +60,25 @@ class ExampleReader:
         return self._best_of_each(examples) if logs and not self._needs_rewards else examples
 
     def _answers(self) -> Iterator[Example]:
+        several = 0
         for problem in map(self._train.problem, range(len(self._train))):
-            if problem.answer in (None, ""):
+            answer, where = problem.answer, f"Problem {problem.id}"
+            if answer in (None, "", []):
                 self.left_out["without an answer"] += 1
+            elif (chat := _chat(problem)) and chat[-1]["content"] == answer:
+                opened, turns = _from_first_reply(problem, chat, where)
+                yield Example(opened, True, turns)
             else:
-                yield Example(problem, True, _completion(problem.answer, f"Problem {problem.id}"))
+                # As for the rewards, a list of texts offers several right answers.
+                if isinstance(answer, list) and all(isinstance(each, str) for each in answer):
+                    several, answer = several + (len(answer) > 1), answer[0]
+                yield Example(problem, True, _completion(answer, where))
+        if several:
+            logger.warning(
+                "%d answers are lists of texts, and the first of each is trained. "
+                "To train a whole list, write it as JSON text.",
+                several,
+            )
 
     def _samples(
         self, rows: Iterable[tuple[str, Mapping[str, Any]]], config: OfflineConfig, is_log: bool
@@ -85,11 +103,11 @@ class ExampleReader:
                     "the environment's instructions, so give the environment of the run that wrote them."
                 )
             else:
-                completion = _completion(_cell(row, "completion", where), where)
+                problem, completion = _split(known or written, _chat(written), row, where)
                 if is_log and known and isinstance(completion, str) and self._has_turns(known):
                     completion = _turns(completion)
                 is_cut_off = row.get("finish_reason") == "length"
-                yield Example(known or written, known is not None, completion, reward, is_cut_off)
+                yield Example(problem, known is not None, completion, reward, is_cut_off)
 
     def _matching(self, catalog: Catalog | None, written: Problem) -> Problem | None:
         found = None if catalog is None else self._find(catalog, written.id)
@@ -172,18 +190,52 @@ def _reward(value: Any, where: str) -> float | None:
     return reward if math.isfinite(reward) else None
 
 
+def _chat(problem: Problem) -> list[Message] | None:
+    return problem.chat if isinstance(problem, ChatProblem) else None
+
+
+def _split(
+    problem: Problem, chat: list[Message] | None, row: Mapping[str, Any], where: str
+) -> tuple[Problem, str | list[Message]]:
+    """A sample's completion is in its own column, or is the end of its chat."""
+    if chat is None:
+        return problem, _completion(_cell(row, "completion", where), where)
+    if any(
+        fold_name(name) == "completion" and row[name] not in (None, "", chat[-1]["content"]) for name in row
+    ):
+        raise UserError(f"{where}: the chat ends in an answer, and the completion is another. Remove one.")
+    return _from_first_reply(problem, chat, where)
+
+
+def _from_first_reply(
+    problem: Problem, chat: list[Message], where: str
+) -> tuple[Problem, str | list[Message]]:
+    """The problem with only the chat's opening as its prompt, and the rest, so every reply is trained."""
+    roles = [message["role"] for message in chat]
+    first = roles.index("assistant", roles.index("user")) if "user" in roles else len(chat) - 1
+    return replace(problem, prompt=problem.prompt[:first]), _completion(chat[first:], where)
+
+
 def _completion(value: Any, where: str) -> str | list[Message]:
     if isinstance(value, str | int | float):
         return str(value)
-    is_chat = isinstance(value, list) and all(
-        isinstance(each, dict) and isinstance(each.get("content"), str) and "role" in each for each in value
+    items = value if isinstance(value, list) else [value]
+    # An object with a `role` and nothing said, such as a person's record, is data.
+    if any(is_message(each) and each.keys() & {"content", "value", "tool_calls"} for each in items):
+        try:
+            turns = as_messages(items, "completion")
+        except ValueError as error:
+            raise UserError(f"{where}: {error}.") from error
+        if odd := [turn["weight"] for turn in turns if turn.get("weight", 1) not in (0, 1)]:
+            raise UserError(f"{where}: a message's weight is {repr(odd[0])[:60]}, and can only be 0 or 1.")
+        if turns[0]["role"] == "assistant":
+            return turns
+    elif isinstance(value, dict | list) and not all(isinstance(each, str) for each in items):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    raise UserError(
+        f"{where}: {repr(value)[:60]} is neither text nor messages that begin with the assistant's, "
+        "nor an object, so it cannot be learned as a completion."
     )
-    if not (is_chat and value and value[0]["role"] == "assistant"):
-        raise UserError(
-            f"{where}: {repr(value)[:60]} is neither text nor messages that begin with the assistant's, "
-            "so it cannot be learned as a completion."
-        )
-    return [{key: item for key, item in message.items() if item is not None} for message in value]
 
 
 def _turns(transcript: str) -> list[Message]:

@@ -40,10 +40,14 @@ class OfflineSource:
         reader = ExampleReader(task, needs_rewards=self._uses_rewards)
         seq_len = min(config.seq_len, tokenizer.context_length or config.seq_len)
         encoder = ExampleEncoder(task, tokenizer, seq_len=seq_len, timeout=config.environment_timeout)
-        usable = []
+        usable: list[tuple[Example, Trace]] = []
         for example in reader.read(config.offline):
             try:
-                usable.append((example, await encoder.encode(example)))
+                traces = await encoder.encode(example)
+                # A reward is earned by the whole episode, whereas each part can be imitated alone.
+                if self._uses_rewards and len(traces) > 1:
+                    raise Unusable("with earlier turns that the chat template rewrites")
+                usable += [(example, trace) for trace in traces]
             except Unusable as reason:
                 reader.left_out[str(reason)] += 1
         left_out = ", ".join(f"{count} {reason}" for reason, count in reader.left_out.most_common())

@@ -1,11 +1,15 @@
 """The `[environment]` table: which task to train on."""
 
+import codecs
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, field_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from ...core.config import Config
+from ...data.prompt_template import template_fields
 from ..rewards.config import FunctionReward, PlainReward, RewardConfig
 
 BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "verifiers")
@@ -27,10 +31,24 @@ class QAArgs(Config):
     eval_subset: str | None = Field(None, description="The subset to evaluate on.")
     eval_split: str | None = Field(None, description="The split to evaluate on.")
     system_prompt: str | None = Field(None, description="Put before each prompt that has no system message.")
-    prompt_column: str | None = Field(None, description="By default: prompt, question, problem or messages.")
+    prompt_column: str | None = Field(
+        None, description="By default: prompt, question, problem, messages or conversations."
+    )
+    prompt_template: str | None = Field(
+        None,
+        description="Builds the prompt from columns, each named as {column}. A list becomes lettered lines.",
+    )
+    raw_prompt: bool = Field(False, description="Send each prompt as written, without the chat template.")
     answer_column: str | None = Field(None, description="By default: answer, ground_truth or solution.")
+    answer_index_base: int | None = Field(
+        None, ge=0, le=1, description="Answers are positions in the template's list, and this one means A."
+    )
     task_column: str | None = Field(None, description="By default: task.")
     info_column: str | None = Field(None, description="By default: info.")
+    encoding: str | None = Field(
+        None, description="The encoding of text files, such as cp1250. Else detected."
+    )
+    delimiter: str | None = Field(None, description="The character between CSV cells, or tab. Else detected.")
     reward: list[RewardConfig] = Field(
         default_factory=lambda: list[RewardConfig]([PlainReward()]),
         min_length=1,
@@ -47,6 +65,43 @@ class QAArgs(Config):
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _plain_fields(cls, value: str | None) -> str | None:
+        if value is not None:
+            template_fields(value)
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        with suppress(LookupError, ValueError):
+            # Python also calls some codecs text encodings that no file is saved in.
+            if "a".encode(value) and not re.search("idna|punycode|escape", codecs.lookup(value).name):
+                return value
+        raise ValueError(f"{value!r} is not an encoding. Some are utf-8, cp1252, cp1251, gbk and shift_jis")
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        if value in ("tab", "\\t"):
+            return "\t"
+        if value is not None and (len(value) != 1 or value in '"\r\n'):
+            raise ValueError("it must be tab, or one character other than a quote or a line break")
+        return value
+
+    @model_validator(mode="after")
+    def _no_idle_key(self) -> Self:
+        if self.prompt_template and self.prompt_column:
+            raise ValueError("prompt_template takes the place of prompt_column. Give only one of them")
+        if self.raw_prompt and self.system_prompt:
+            raise ValueError("raw_prompt adds nothing to a prompt, so system_prompt would have no effect")
+        if self.answer_index_base is not None and not self.prompt_template:
+            raise ValueError("answer_index_base needs a prompt_template that names the list of choices")
+        return self
 
     def user_code(self) -> list[str]:
         """The plug-ins that grading would run."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from ...core.records import Message, Problem, Score
-from ...data.columns import Columns, check_problems, read_problem
+from ...data.columns import ChatProblem, Columns, check_problems, read_problem
 from ...data.mixing import own_columns, own_rows
+from ...data.notices import give_notices
 from ...data.tables import read_table
 from ..rewards.functions import Attempt, GraderError
 from ..rewards.rubric import Rubric
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class _TableProblem(Problem):
+class _TableProblem(ChatProblem):
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The whole row, since a reward function may name any column as a keyword."""
 
@@ -45,7 +46,7 @@ class QAEnvironment(Environment):
 
     def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
         problem = read_problem(problem_id, row, self._columns)
-        parts = {part.name: getattr(problem, part.name) for part in fields(Problem)}
+        parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
         return _TableProblem(**parts, columns={**row, "problem_id": problem_id})
 
     def messages(self, problem: Problem) -> list[Message]:
@@ -73,14 +74,20 @@ class QAEnvironment(Environment):
 
     def _read(self, name: str, split: str | None, subset: str | None) -> Dataset:
         # Before the checks: in a buffer of several environments, the others' rows may have no answer.
-        dataset = own_rows(read_table(name, split, subset=subset), self._name)
+        dataset = own_rows(table_of(self._args, name, split, subset), self._name)
         check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
+        give_notices(dataset, name, self._columns)
         self._rubric.check_arguments([*own_columns(dataset).values(), "problem_id"])
         return dataset
 
 
 def columns_of(args: QAArgs) -> Columns:
-    return Columns(args.prompt_column, args.answer_column, args.task_column, args.info_column)
+    named = (args.prompt_column, args.answer_column, args.task_column, args.info_column)
+    return Columns(*named, args.prompt_template, args.answer_index_base, args.raw_prompt)
+
+
+def table_of(args: QAArgs, name: str, split: str | None, subset: str | None) -> Dataset:
+    return read_table(name, split, subset=subset, encoding=args.encoding, delimiter=args.delimiter)
 
 
 def _attempt(episode: Episode) -> Attempt:

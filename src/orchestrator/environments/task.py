@@ -16,6 +16,7 @@ from ...core.records import Problem
 from ...data.columns import check_problems
 from ...data.holdout import is_held_out, select
 from ...data.mixing import labels_in, local_ids, mix, own_columns, own_rows, unlabelled
+from ...data.notices import give_notices
 from ...data.problems import ENVIRONMENT_COLUMN, ProblemSet
 from ...data.rows import as_dataset
 from ...data.tables import read_table
@@ -206,6 +207,7 @@ def _rows(name: str, environment: Environment, source: str, give: Callable[[], A
         raise UserError(f"{source} has no rows.")
     if type(environment).problem is Environment.problem:
         check_problems(dataset, source)
+        give_notices(dataset, source, None)
     first = dataset[0]
     _read(environment, "1", {key: first[stored] for stored, key in own_columns(dataset).items()})
     return dataset

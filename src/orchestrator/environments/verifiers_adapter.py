@@ -19,7 +19,7 @@ from ...core.concurrency import call_user_code
 from ...core.errors import UserError
 from ...core.plugins import split_spec
 from ...core.records import Problem, Score
-from ...data.columns import Columns, read_problem
+from ...data.columns import ChatProblem, Columns, read_problem
 from ...data.ids import problem_ids
 from .base import Environment, Episode
 from .config import VerifiersArgs
@@ -75,7 +75,12 @@ class VerifiersEnvironment(Environment):
     def problem(self, problem_id: str, row: Mapping[str, Any]) -> Problem:
         """`info` is the whole row, which is what their loop takes."""
         info = {name: value for name, value in row.items() if name != "problem_id"}
-        return replace(read_problem(problem_id, row, Columns(prompt="prompt")), info=info)
+        problem = read_problem(problem_id, row, Columns(prompt="prompt"))
+        if isinstance(problem, ChatProblem):
+            raise UserError(
+                f"Problem {problem_id} ends with the assistant's message, which gives the answer away."
+            )
+        return replace(problem, info=info)
 
     async def play_episode(self, episode: Episode, take_turn: TakeTurn) -> None:
         from .verifiers_client import EpisodeClient

@@ -80,7 +80,10 @@ class TokenDialogue:
         return tuple(self._traces)
 
     async def reply(self, messages: Sequence[Message], tools: ToolSchemas) -> Completion:
-        text = self._template.render(messages, tools)
+        if self._request.problem.raw_prompt:
+            text = "".join(message["content"] for message in messages)
+        else:
+            text = self._template.render(messages, tools)
         added = _added_text(text, self._prompt_text, self._turn_text) if self._traces else None
         if added is None:
             context = _with_context(Trace((), (), ()), self._template.encode(text))
@@ -168,6 +171,11 @@ class ChatDialogue:
     traces: tuple[Trace, ...] = ()
 
     def __init__(self, request: RolloutRequest, endpoint: Endpoint) -> None:
+        if request.problem.raw_prompt:
+            raise UserError(
+                "raw_prompt cannot be used with --base-url, since an endpoint applies its own chat template. "
+                "Name the model or the checkpoint instead."
+            )
         self._request = request
         self._endpoint = endpoint
         self._turns = 0

@@ -130,7 +130,7 @@ def _may_change_problems(change: Change, config: RunConfig) -> bool:
     if "orchestrator.environment." not in change.key:
         return False
     is_own = any(each.id not in ("qa", "reverse-text") for each in config.orchestrator.environments)
-    return is_own or (".dataset_" in change.key)
+    return is_own or any(part in change.key for part in (".dataset_", ".encoding", ".delimiter"))
 
 
 def _announce_curve(before: RunConfig, after: RunConfig, step: int) -> None:

@@ -37,7 +37,7 @@ _ANY_VALUE = {
     "max_failure_rate environment_timeout step_timeout",
     _ENVIRONMENT: "name weight",
     _ARGS: "unit system_prompt prompt_column answer_column task_column info_column reward_timeout "
-    "reward_workers prompt_template raw_prompt encoding delimiter",
+    "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter",
     REWARD: "name weight pattern",
     "orchestrator.sampling": "temperature max_tokens top_p",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "

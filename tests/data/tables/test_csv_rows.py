@@ -14,9 +14,9 @@ ROWS = [{"prompt": "Hi, you", "answer": "007"}, {"prompt": "Bye", "answer": "1e5
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="a.csv"):
+    def read(text, name="a.csv", **overrides):
         (tmp_path / name).write_bytes(text.encode())
-        return list(read_table(str(tmp_path / name)))
+        return list(read_table(str(tmp_path / name), **overrides))
 
     return read
 
@@ -60,6 +60,25 @@ def test_quotes_from_a_writer_that_never_quotes_are_kept(read):
     assert read('prompt\tanswer\n"Hi" he said\t5"\n', "a.tsv") == [{"prompt": '"Hi" he said', "answer": '5"'}]
 
 
+@pytest.mark.parametrize(("answer", "is_noted"), [("latot", False), ("100007", True)])
+def test_a_last_row_called_total_is_read_with_a_notice_if_it_could_be_a_sum(read, caplog, answer, is_noted):
+    assert read(f"{CLEAN}total,{answer}\n") == [*ROWS, {"prompt": "total", "answer": answer}]
+    assert ("line 4 is read as a problem. If it is a row of totals" in caplog.text) == is_noted
+
+
+def test_where_two_delimiters_fit_a_notice_says_how_to_choose_the_other(read, caplog):
+    text = "prompt,n;m\nHi,1;2\n"
+    assert read(text) == [{"prompt": "Hi", "n;m": "1;2"}]
+    assert "is split at ','" in caplog.text and "args.delimiter ';'" in caplog.text
+    caplog.clear()
+    assert (read(text, delimiter=";"), caplog.text) == ([{"prompt,n": "Hi,1", "m": "2"}], "")
+
+
+def test_a_delimiter_need_not_be_a_usual_one_and_never_meets_the_copy_of_another(read):
+    assert read("a^b\n1^2\n") == [{"a^b": "1^2"}]
+    assert read("a^b\n1^2\n", delimiter="^") == [{"a": "1", "b": "2"}]
+
+
 def test_whatever_the_csv_module_quotes_comes_back(read):
     rng = random.Random(0)
     for _ in range(200):
@@ -81,7 +100,6 @@ def test_whatever_the_csv_module_quotes_comes_back(read):
         (CLEAN + "Cut sho", "line 4: the header has 2 columns, but this row has 1"),
         (CLEAN + '"Open,3\nNext,4\n', "line 4: a quote opens a cell and never ends it"),
         (CLEAN + '"Open,3\n"Next",4\n', "line 4: a quote opens a cell and never ends it"),
-        (CLEAN + "Total,100007\n", "line 4: .* totals"),
         ("prompt,answer,answer\na,b,c\n", "line 1: 2 columns are named 'answer'"),
     ],
 )

@@ -59,6 +59,32 @@ def test_every_format_gives_the_same_rows(tmp_path, name, content):
     assert list(read_table(str(tmp_path / name))) == PLAIN
 
 
+@pytest.mark.parametrize("encoding", ["mac_roman", "cp850", "utf-16-be"])
+def test_a_named_encoding_is_used_without_a_notice(tmp_path, caplog, encoding):
+    (tmp_path / "a.csv").write_bytes("prompt\ncafé\n".encode(encoding))
+    assert (read_table(str(tmp_path / "a.csv"), encoding=encoding)[0], caplog.text) == (
+        {"prompt": "café"},
+        "",
+    )
+
+
+def test_a_named_encoding_that_does_not_fit_is_refused_or_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.csv").write_bytes("prompt\ncafé\n".encode("cp1252"))
+    with pytest.raises(UserError, match=r"line 2: this is not utf-8.*args\.encoding"):
+        read_table(str(tmp_path / "a.csv"), encoding="utf-8")
+    (tmp_path / "a.csv").write_bytes("prompt\ncafé\n".encode())
+    assert read_table(str(tmp_path / "a.csv"), encoding="cp1252")[0] == {"prompt": "cafÃ©"}
+    assert "looks like UTF-8, but is read as cp1252" in caplog.text
+
+
+def test_an_override_that_a_format_has_no_use_for_is_pointed_out(tmp_path, caplog):
+    pq.write_table(pa.Table.from_pylist(PLAIN), tmp_path / "a.parquet")
+    for path in (str(tmp_path / "a.parquet"), write_jsonl(tmp_path / "a.jsonl", PLAIN)):
+        assert list(read_table(path, encoding="utf-8", delimiter=";")) == PLAIN
+    assert "a.parquet is read without the given encoding and delimiter" in caplog.text
+    assert "a.jsonl is read without the given delimiter" in caplog.text
+
+
 def test_a_notice_is_given_once_at_every_reading(tmp_path, caplog):
     # The late number has the rows read a second time.
     lines = '{"prompt": "Où est la bibliothèque?"}\n' * 3000 + '{"prompt": 7}'

@@ -132,3 +132,48 @@ def test_a_judge_is_found_among_a_runs_rewards():
     plain, judged = (QAConfig(args={"dataset_name": "a.csv", "reward": r}) for r in ("math", ["math", judge]))
     assert uses_judge(judged) and uses_judge([ReverseTextConfig(), plain, judged])
     assert not uses_judge(plain) and not uses_judge([ReverseTextConfig(), plain])
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_raw_prompt_reaches_the_model_as_written(tmp_path, as_chat):
+    text, model = "<|start|>user\nWhy?<|end|>\n<|start|>assistant\nI think ", scripted("007")
+    with open_environment(tmp_path, raw_prompt=True) as environment:
+        prompt = [{"role": "user", "content": text}] if as_chat else text
+        (rollout,) = play(environment, model, problem=environment.problem("1", {**ROW, "question": prompt}))
+    assert (model.calls[0]["prompt_ids"], rollout.reward) == (tuple(model.tokenizer.encode(text)), 1)
+
+
+def test_a_raw_prompt_cannot_be_several_messages(tmp_path):
+    chat = [{"role": "system", "content": "Mine."}, {"role": "user", "content": "Why?"}]
+    with (
+        open_environment(tmp_path, raw_prompt=True) as environment,
+        pytest.raises(UserError, match="one text"),
+    ):
+        environment.problem("1", {"prompt": chat})
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"prompt_template": "{a}", "prompt_column": "a"}, "only one"),
+        ({"raw_prompt": True, "system_prompt": "Hi"}, "no effect"),
+        ({"answer_index_base": 0}, "needs a prompt_template"),
+        *[
+            ({"encoding": name}, "not an encoding")
+            for name in ("klingon", "rot13", "punycode", "undefined", "")
+        ],
+        *[({"delimiter": text}, "one character") for text in ("", ";;", '"', "\n")],
+    ],
+)
+def test_a_setting_that_could_not_take_effect_is_refused(args, message):
+    with pytest.raises(ValueError, match=message):
+        QAArgs(dataset_name="a.csv", **args)
+
+
+def test_the_overrides_serve_the_training_and_the_evaluation_file(tmp_path):
+    (tmp_path / "a.csv").write_bytes("q\tanswer\ncafé, thé\t1\n".encode("mac_roman"))
+    names = dict.fromkeys(("dataset_name", "eval_dataset_name"), str(tmp_path / "a.csv"))
+    args = QAArgs(**names, prompt_template="Say {q}", encoding="mac_roman", delimiter="tab")
+    with closing(QAEnvironment(args)) as environment:
+        for dataset in (environment.dataset(), environment.eval_dataset()):
+            assert environment.problem("1", dataset[0]).prompt == "Say café, thé"
