@@ -6,6 +6,8 @@ import re
 import unicodedata
 from typing import Any
 
+from .final_answer import final_answer, is_unmarked_prose
+
 
 def after_thinking(completion: str) -> str:
     """What follows the model's reasoning. Reasoning that was cut off is no answer."""
@@ -23,6 +25,23 @@ def references(answer: Any) -> list[str]:
         if isinstance(answer, bool | list | dict)
         else str(answer)
     ]
+
+
+def expected_expressions(answer: Any) -> list[str]:
+    """What `math` looks for. Raises `ValueError` for a reference in which there is nothing to compare."""
+    expected = []
+    for reference in references(answer):
+        text = final_answer(reference, may_be_words=not re.search(r"\d", reference)).text
+        braces = re.sub(r"\\.", "", text)
+        if not text.strip("$ ") or braces.count("{") != braces.count("}"):
+            raise ValueError(f"The reference answer {reference[-80:]!r} is empty or has an unmatched brace.")
+        if is_unmarked_prose(text) and not re.search(r"[\d$\\]", text):
+            raise ValueError(
+                f"The reference answer {reference[-80:]!r} is prose without a formula, which math cannot "
+                "grade. Put its final answer in \\boxed{}, or use a judge."
+            )
+        expected.append(text)
+    return expected
 
 
 def exact(completion: str, answer: Any) -> float:

@@ -9,10 +9,19 @@ import math_verify
 import sympy  # type: ignore[import-untyped]
 from sympy.parsing import sympy_parser  # type: ignore[import-untyped]
 
-from .answers import after_thinking, references
+from .answers import after_thinking, expected_expressions
+from .final_answer import count_words, final_answer, opens_with_a_word
 
-_DELIMITED = re.compile(r"(?<!\\)\$.*\$|\\boxed|\\\(|\\\[", re.DOTALL)
-_PROSE = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{2,}\W+[A-Za-z]{2,}|(?<![\\A-Za-z{])[A-Za-z]{5}")
+_DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[][()])")
+_EMPHASIS = re.compile(r"\A\*\*|\*\*(?![\w(-])|`")
+_E_NOTATION = re.compile(r"(?<![\w.^])(\d++\.?\d*+|\.\d++)[eE]([-+]?)0*(\d{1,3})(?![\w^]|\.\d)")
+_MAY_BE_EULERS = re.compile(r"(?<![\d.])\d++e[-+]\d")
+_TRAILING_WORDS = re.compile(r"(?<=[\d}$)%])(?: [a-z]{3,}+)++\Z")
+_TEXT = re.compile(r"\\(?:text[a-z]{0,2}|mathrm|mbox) ?\{([^{}]*+)\}")
+_WORDS = re.compile(r"yes|no|odd|[^\W\d_]{4,}|[^\W\d_]{2,}(?: [^\W\d_]{2,})+")
+_DIGITS = 6
+
+_their_numeric_eq = math_verify.grader.sympy_numeric_eq
 
 
 def forbid_eval() -> None:
@@ -27,25 +36,73 @@ def forbid_eval() -> None:
     logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
+def compare_significant_digits() -> None:
+    """Replace math-verify's comparison of two numbers, in this process. It rounds both to six decimals."""
+    math_verify.grader.sympy_numeric_eq = _numeric_eq
+
+
 def math(completion: str, answer: Any) -> float:
-    given = _parse(after_thinking(completion))
-    for reference in references(answer):
-        expected = _parse(reference) or _parse(f"${reference}$")
-        if not expected:
-            raise ValueError(f"math-verify cannot read the reference answer {reference[-80:]!r}.")
-        if math_verify.verify(expected, given, timeout_seconds=None):
-            return 1.0
-    return 0.0
+    reply = after_thinking(completion)
+    return float(any(_matches(reply, expected) for expected in expected_expressions(answer)))
+
+
+def _matches(reply: str, expected: str) -> bool:
+    # As a formula, "east" would be a product, and equal to "seat".
+    words = _as_text(expected)
+    if _WORDS.fullmatch(words) or (_TEXT.search(expected) and words.isalpha()):
+        return _as_text(final_answer(reply, may_be_words=True).text) == words
+    given = final_answer(reply, may_be_words=opens_with_a_word(expected)).text
+    return bool(math_verify.verify(_parse(expected), _parse(given), timeout_seconds=None))
+
+
+def _as_text(text: str) -> str:
+    return " ".join(_DELIMITERS.sub("", _TEXT.sub(r"\1", text)).strip("*.() \n").casefold().split())
 
 
 def _parse(text: str) -> list[Any]:
-    text = text.strip()
-    if marked := re.search(r"#### *(.+)\Z", text):
-        text = marked[1]
-    if text and not _DELIMITED.search(text) and not _PROSE.search(text):
-        # Left bare, x^2+1 would be searched for a number.
-        text = f"${text.removesuffix('.')}$"
-    return list(math_verify.parse(text, parsing_timeout=None))
+    """Its readings. `2e-1` has two."""
+    text = _EMPHASIS.sub("", text).strip()
+    readings = [
+        _E_NOTATION.sub(r"{\1 \\times 10^{\2\3}}", text),
+        *([text] * bool(_MAY_BE_EULERS.search(text))),
+    ]
+    return [value for each in readings for value in math_verify.parse(_delimited(each), parsing_timeout=None)]
+
+
+def _delimited(text: str) -> str:
+    """A formula in a box, since left bare, x^2+1 would be searched for a number. Prose is to be searched."""
+    formula = _TRAILING_WORDS.sub("", re.sub(r"(?<!\\right)\.\Z", "", text))
+    formula = re.sub(r",? (?:and|or) (?![^{}]*\})", ", ", _DELIMITERS.sub("", formula))
+    if (opens_with_a_word(formula) and not formula.isalpha()) or count_words(
+        re.sub(r"\b[a-z]{2}\b(?! \w)", "", formula)
+    ) > 1:
+        return text
+    return f"\\boxed{{{' '.join(formula.split())}}}"
+
+
+def _numeric_eq(a: Any, b: Any, *options: Any) -> bool:
+    try:
+        x, y = (
+            each.xreplace({f: sympy.Rational(str(f)) for f in each.atoms(sympy.Float)}).doit()
+            for each in (a, b)
+        )
+        size, gap = (sympy.Float(abs(each.evalf(30))) for each in (x, x - y))
+    except (TypeError, ValueError, AttributeError):  # They are not both numbers.
+        return bool(_their_numeric_eq(a, b, *options))
+    is_close = bool(gap * 10**12 <= size)
+    if not (a.has(sympy.Float) or b.has(sympy.Float)):
+        return bool(_their_numeric_eq(a, b, *options) and (is_close or size * 10**_DIGITS > 1))
+    if x.is_Integer and y.is_Integer:
+        return bool(x == y)
+    if not size or (_is_a_decimal(x) and _is_a_decimal(y)):
+        return is_close
+    # One has no exact decimal form, so the other may be rounded: 0.333333 for 1/3.
+    leading_zeros = max(0, -int(sympy.log(size, 10).evalf()))
+    return bool(gap * 2 * 10 ** (_DIGITS + leading_zeros) <= 1)
+
+
+def _is_a_decimal(value: Any) -> bool:
+    return bool(value.is_Rational and pow(10, value.q.bit_length(), value.q) == 0)
 
 
 def _parse_arithmetic(text: str, *_: Any, **__: Any) -> Any:

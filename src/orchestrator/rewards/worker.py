@@ -132,6 +132,7 @@ def _load_math() -> Any:
             f"The math reward needs math-verify ({error}): pip install 'rl-orchestrator[math]'"
         ) from error
     symbolic.forbid_eval()
+    symbolic.compare_significant_digits()
     return symbolic.math
 
 

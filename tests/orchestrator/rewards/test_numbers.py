@@ -1,8 +1,25 @@
+import random
 from fractions import Fraction
 
 import pytest
 
 from rl.orchestrator.rewards.numbers import final_number, number
+from tests.support.replies import change_a_digit, wrapped
+
+NOT_ONE_NUMBER = [
+    "(4,-9)",
+    "2:5",
+    "x + 1",
+    "3x",
+    "1 + 2i",
+    "[0, 5)",
+    "4 or 5",
+    r"\log 2",
+    "x < 3",
+    "5!",
+    "2^8",
+]
+NOT_ONE_NUMBER += ["52_8", "5x - 7y + 4 = 0", "2ab+bc", "3R^2", "x**2", "2k"]
 
 
 @pytest.mark.parametrize(
@@ -61,13 +78,47 @@ def test_what_is_not_a_plain_number_is_no_answer(text):
         ("-5", 5, 0),
         ("<think>It is 5", 5, 0),
         ("<think>5</think>No idea.", 5, 0),
+        (r"\boxed{4, 5, 6}", "6", 0),
+        (r"\boxed{5} or \boxed{6}", "6", 0),
+        (r"\boxed{x + 6}", "6", 0),
+        (r"\boxed{x = 6}", "6", 1),
+        ("Answer: 3:6", "6", 0),
+        ("The answer is 6. That took 2 steps.", "6", 1),
+        ("2", [2, 8], 1),
+        ("8", [2, 8], 1),
+        ("5", [2, 8], 0),
     ],
 )
 def test_numbers_are_compared_by_value(completion, answer, reward):
     assert number(completion, answer) == reward
 
 
-@pytest.mark.parametrize("answer", ["Paris", "12,5", "1.234,5", "0,125", None])
+@pytest.mark.parametrize("answer", ["Paris", "12,5", "1.234,5", "0,125", None, *NOT_ONE_NUMBER])
 def test_a_reference_that_is_no_clear_number_is_a_failure(answer):
     with pytest.raises(ValueError, match="reference answer"):
         number("5", answer)
+
+
+def random_number(rng):
+    whole = rng.randint(1, 10 ** rng.randint(1, 9))
+    forms = [
+        f"{whole}",
+        f"{whole:,}",
+        f"{whole % 1000}.{rng.randint(1, 999)}",
+        f"0.{'0' * rng.randint(0, 12)}{rng.randint(1, 99)}",
+        f"{whole % 50 + 1}/{rng.randint(2, 50)}",
+        rf"\frac{{{whole % 50 + 1}}}{{{rng.randint(2, 50)}}}",
+        f"{rng.randint(1, 9)}.{rng.randint(1, 9)}e{rng.randint(-30, 30)}",
+    ]
+    return rng.choice(forms)
+
+
+def test_a_number_scores_one_in_any_wrapping_and_zero_with_another_digit_or_sign():
+    rng = random.Random(0)
+    for _ in range(200):
+        size = random_number(rng)
+        sign, other_sign = rng.sample(["", "-"], 2)
+        for reply in wrapped(sign + size):
+            assert number(reply, sign + size) == 1, reply
+        for reply in wrapped(sign + change_a_digit(size, rng)) + wrapped(other_sign + size):
+            assert number(reply, sign + size) == 0, (reply, sign + size)
