@@ -41,6 +41,8 @@ class RolloutRequest:
     temperature: float = 1.0
     max_tokens: int | None = None
     """The most new tokens in one turn. None allows whatever the sequence has room for."""
+    top_p: float = 1.0
+    """For evaluation only: a cut-off distribution is not the one that is trained."""
 
 
 @dataclass(frozen=True, slots=True)

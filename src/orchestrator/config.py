@@ -30,6 +30,9 @@ class EvalConfig(Config):
         1, ge=1, description="Rollouts of each problem: the largest k of pass@k."
     )
     temperature: float = Field(1.0, ge=0, description="The sampling temperature in evaluation; 0 is greedy.")
+    top_p: float = Field(
+        1.0, gt=0, le=1, description="Evaluation samples from the likeliest tokens that add up to this."
+    )
     max_tokens: int | None = Field(
         None, ge=1, description="The most new tokens in a turn of evaluation. As in training if unset."
     )
@@ -48,7 +51,8 @@ class SamplingConfig(Config):
     def _refuse_cut_off(cls, top_p: float) -> float:
         if top_p != 1:
             raise ValueError(
-                "it would bias the gradient, so only 1 is allowed; lower the temperature instead"
+                "it would bias the gradient, so only 1 is allowed; lower the temperature instead, "
+                "or set eval.top_p for evaluation alone"
             )
         return top_p
 

@@ -125,6 +125,7 @@ class Evaluator:
                 seed=derive_seed(self._seed, "eval", problem.id, index),
                 temperature=self._config.temperature,
                 max_tokens=self._max_tokens,
+                top_p=self._config.top_p,
             )
             for index in range(self._config.rollouts_per_example)
         ]

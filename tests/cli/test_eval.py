@@ -8,6 +8,7 @@ from datasets import load_from_disk
 from rl.cli import main
 from rl.cli.eval.settings import resolve_eval_settings
 from rl.core.errors import UserError
+from rl.server.engine.engine import Engine
 from tests.support.server import running_server
 
 SHORT = ["--eval.max-tokens", "4"]
@@ -124,3 +125,38 @@ def test_an_endpoint_that_is_down_is_named(capsys):
 def test_a_mistake_is_refused_before_any_sampling(run, capsys, words, message):
     assert main(["eval", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Each temperature and top-p that the server samples with."""
+    seen, submit = set(), Engine.submit
+
+    def noting(engine, job):
+        seen.update((order.sampling.temperature, order.sampling.top_p) for order in job.orders)
+        submit(engine, job)
+
+    monkeypatch.setattr(Engine, "submit", noting)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--orchestrator.sampling.temperature 0.6 --orchestrator.sampling.top-p 0.9", (0.6, 0.9)),
+        ("--eval.temperature 0.2 --eval.top-p 0.5 --orchestrator.sampling.temperature 0", (0.2, 0.5)),
+        ("@sampling.toml", (1.0, 0.8)),
+    ],
+)
+def test_the_temperature_and_top_p_reach_the_server(endpoint, folder, seen, capsys, flags, expected):
+    (folder / "sampling.toml").write_text("[orchestrator.sampling]\ntemperature = 0.7\ntop_p = 0.8")
+    assert main([*endpoint[0], "--eval.num-examples", "2", *flags.split()]) == 0
+    assert seen == {expected}
+    assert ("0.7 is for training" in capsys.readouterr().err) == flags.startswith("@")
+
+
+def test_a_run_cuts_off_its_evaluations_and_not_its_training(runner_for, shared_server, seen):
+    runner_for(shared_server)(
+        "run", "--max-steps", 1, "--eval.temperature", 0.6, "--eval.top-p", 0.9
+    ).succeeded()
+    assert seen == {(1.0, 1.0), (0.6, 0.9)}

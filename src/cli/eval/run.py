@@ -82,8 +82,9 @@ async def _evaluate(
     config = settings.config
     connect = _on_endpoint if config.orchestrator.client.base_url else _on_own_server
     async with connect(config, task) as (sampler, model):
+        options = config.orchestrator.eval or EvalConfig()
         evaluator = Evaluator(
-            config.orchestrator.eval or EvalConfig(),
+            options,
             task,
             sampler,
             seed=config.seed,
@@ -91,7 +92,10 @@ async def _evaluate(
             problems=problems,
         )
         count = len(evaluator.problems)
-        logger.info("Evaluating %s on %d of %d problems (%s).", model, count, len(problems), which)
+        logger.info(
+            "Evaluating %s on %d of %d problems (%s), at temperature %g and top-p %g.",
+            *(model, count, len(problems), which, options.temperature, options.top_p),
+        )
         with _watching(count) as on_group:
             return await evaluator.evaluate(Origin(policy_version=settings.step), samples, on_group)
 

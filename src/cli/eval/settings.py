@@ -1,17 +1,22 @@
 """What `rl eval` is asked to measure: a run's settings, over those saved with the model if there are any."""
 
+import logging
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.errors import UserError
 from ...orchestrator.checkpoint.store import find_checkpoint
+from ...orchestrator.config import EvalConfig, SamplingConfig
 from ...run.config import RunConfig
 from ...run.trust.gate import Gate
-from ..settings.layers import Layer, get, has, merge, read_layer
-from ..settings.resolve import ALIASES, merge_layers, read_layers
+from ..settings.layers import Layer, get, has, merge, nest, read_layer
+from ..settings.resolve import ALIASES, Layers, merge_layers, read_layers
 from ..settings.schema import Shape, Table
 from ..settings.validation import build
+
+logger = logging.getLogger(__name__)
 
 UNNAMED = "(the endpoint's only model)"
 """Stands in for the model's name, which an endpoint can be asked for."""
@@ -19,6 +24,7 @@ UNNAMED = "(the endpoint's only model)"
 _ENVIRONMENT = ("orchestrator", "environment")
 # Not `client`: the server that a run trained against holds other weights by now.
 _TASK_KEYS = ("environment", "eval", "sampling", "seq_len", "environment_timeout")
+_SAMPLING = ("orchestrator", "sampling")
 _DATA_KEYS = ("dataset_split", "dataset_subset", "eval_dataset_name", "eval_split", "eval_subset")
 
 
@@ -32,7 +38,40 @@ class EvalSettings:
 def resolve_eval_settings(words: Sequence[str], *, trust_code: bool) -> EvalSettings:
     """`words` are a run's flags and @files, perhaps after the model, run or checkpoint to evaluate."""
     target = words[0] if words and not words[0].startswith(("-", "@")) else None
-    layers = read_layers(words if target is None else words[1:])
+    layers = _with_sampling_under_eval(read_layers(words if target is None else words[1:]))
+    settings = _resolve(target, layers, trust_code)
+    orchestrator = settings.config.orchestrator
+    trained, evaluated = orchestrator.sampling.temperature, (orchestrator.eval or EvalConfig()).temperature
+    is_chosen = any(has(layer.table, (*ALIASES["eval"], "temperature")) for layer in layers.overrides)
+    if trained not in (evaluated, SamplingConfig().temperature) and not is_chosen:
+        logger.warning(
+            "sampling.temperature = %g is for training. Evaluation samples at %g, as in a run; "
+            "change that with --eval.temperature.",
+            *(trained, evaluated),
+        )
+    return settings
+
+
+def _with_sampling_under_eval(layers: Layers) -> Layers:
+    """Nothing is trained here, so a sampling flag can only mean the evaluation's. `--eval.*` still wins.
+
+    A file's temperature stays the training's, so that a run's file gives the run's figures.
+    """
+    return Layers(
+        _moved(layers.files, ["top_p"]), _moved(layers.overrides, ["temperature", "top_p", "max_tokens"])
+    )
+
+
+def _moved(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
+    moved, rest = [], deepcopy(list(layers))
+    for layer in rest:
+        sampling = get(layer.table, _SAMPLING)
+        if keys := {name: sampling.pop(name) for name in names if has(sampling, (name,))}:
+            moved.append(Layer(layer.source, nest(ALIASES["eval"], keys)))
+    return [*moved, *rest]
+
+
+def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettings:
     if target is not None and any(has(layer.table, ("model", "name")) for layer in layers.overrides):
         raise UserError(f"There are two models to evaluate: {target}, and the one in --model-name.")
     table = merge_layers(layers)

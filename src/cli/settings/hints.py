@@ -85,6 +85,7 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
     ("orchestrator.eval.num_examples", "val_max_samples", ""),
     ("orchestrator.eval.rollouts_per_example", "num_generations_eval val_kwargs.n", ""),
     ("orchestrator.eval.temperature", "val_kwargs.temperature eval.sampling.temperature", ""),
+    ("orchestrator.eval.top_p", "val_kwargs.top_p eval.sampling.top_p", ""),
     ("orchestrator.eval.max_tokens", "eval.sampling.max_tokens", ""),
     ("inference.engine", "use_vllm vllm_mode rollout.name", ""),
     ("inference.tensor_parallel", "vllm_tensor_parallel_size tensor_model_parallel_size", ""),

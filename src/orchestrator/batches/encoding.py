@@ -34,7 +34,7 @@ class _Script:
         self.next_turn = Completion((), (), "", "stop")
 
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
     ) -> Completion:
         if len(self.next_turn.token_ids) > max_tokens:
             raise NoRoom

@@ -119,11 +119,11 @@ class InferenceClient:
             _route.reset(token)
 
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
     ) -> Completion:
         async with self._slots:
             request = completion_request(
-                prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens
+                prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
             )
             with nullcontext() if _route.get() else self.one_server():
                 return await self._complete(request, _route.get() or _Route())

@@ -168,7 +168,6 @@ def _is_loopback(url: str) -> bool:
 
 # Servers fill omitted fields from the model's generation config, which would change the distribution.
 _NEUTRAL_SAMPLING = {
-    "top_p": 1.0,
     "top_k": -1,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
@@ -187,7 +186,7 @@ class RequestFailed(Exception):
 
 class Completer(Protocol):
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
     ) -> Completion:
         """Sample one turn. Raises `RequestFailed`, or `RunError` when no request could succeed."""
 
@@ -196,11 +195,14 @@ class Aborted(RequestFailed):
     """The server dropped the request halfway, and says so under HTTP 200."""
 
 
-def completion_request(prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int) -> Json:
+def completion_request(
+    prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
+) -> Json:
     return {
         "prompt": list(prompt_ids),
         "seed": seed,
         "temperature": temperature,
+        "top_p": top_p,
         "max_tokens": max_tokens,
         "logprobs": 0,
         "return_token_ids": True,

@@ -28,16 +28,26 @@ class Endpoint:
         self._takes_seed = True
 
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int
+        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
     ) -> Completion:
-        body = completion_request(prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens)
+        body = completion_request(
+            prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
+        )
         return read_completion(await self._post("/completions", body))
 
     async def chat(
-        self, messages: Sequence[Message], *, seed: int, temperature: float, max_tokens: int | None
+        self,
+        messages: Sequence[Message],
+        *,
+        seed: int,
+        temperature: float,
+        max_tokens: int | None,
+        top_p: float = 1.0,
     ) -> Completion:
         """A turn as text alone. Only standard fields are sent, since hosted APIs refuse any other."""
         body: dict[str, Any] = {"messages": list(messages), "temperature": temperature}
+        if top_p != 1:
+            body["top_p"] = top_p
         if self._takes_seed:
             body["seed"] = seed % 2**31
         if max_tokens is not None:
@@ -53,7 +63,9 @@ class Endpoint:
                 self._takes_seed = False
             else:
                 raise
-        return await self.chat(messages, seed=seed, temperature=temperature, max_tokens=max_tokens)
+        return await self.chat(
+            messages, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
+        )
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         try:

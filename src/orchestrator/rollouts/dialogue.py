@@ -108,6 +108,7 @@ class TokenDialogue:
             prompt_ids,
             seed=turn_seed(self._request, self._turns),
             temperature=self._request.temperature,
+            top_p=self._request.top_p,
             max_tokens=max_tokens,
         )
         if completion.finish_reason == "error":
@@ -187,5 +188,6 @@ class ChatDialogue:
             tools_as_text(messages, tools) if tools else messages,
             seed=seed,
             temperature=self._request.temperature,
+            top_p=self._request.top_p,
             max_tokens=self._request.max_tokens,
         )
