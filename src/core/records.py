@@ -16,6 +16,9 @@ FinishReason = Literal["stop", "length", "error"]
 
 FailureKind = Literal["prompt_too_long", "request_failed", "environment_error", "reward_error", "timeout"]
 
+LARGEST_REWARD = 1e30
+"""Beyond it, sums and squares of rewards overflow, and so does an advantage in float32."""
+
 
 @dataclass(frozen=True, slots=True)
 class Problem:
@@ -41,6 +44,8 @@ class RolloutRequest:
     temperature: float = 1.0
     max_tokens: int | None = None
     """The most new tokens in one turn. None allows whatever the sequence has room for."""
+    step: int = 0
+    """How many steps precede the one that it is drawn for. In an evaluation, the step that is evaluated."""
     top_p: float = 1.0
     """For evaluation only: a cut-off distribution is not the one that is trained."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -93,9 +93,17 @@ def used_columns(places: Places, columns: Columns) -> set[str]:
 
 
 def check_problems(
-    dataset: Dataset, source: str, columns: Columns = USUAL_COLUMNS, *, answer_for: str | None = None
+    dataset: Dataset,
+    source: str,
+    columns: Columns = USUAL_COLUMNS,
+    *,
+    answer_for: str | None = None,
+    check_answer: Callable[[Any], None] | None = None,
 ) -> None:
-    """Refuse a dataset in which any row lacks a prompt, or an answer if the reward `answer_for` needs one."""
+    """Refuse a dataset in which any row lacks a prompt, or an answer if the reward `answer_for` needs one.
+
+    `check_answer` raises `ValueError` for an answer that cannot be graded.
+    """
     from .mixing import own_columns
 
     if not len(dataset):
@@ -109,9 +117,13 @@ def check_problems(
         part: tuple(replace(place, column=stored[place.column]) for place in places[part])
         for part in ("prompt", "answer")
     }
-    for number, row in _doubtful_rows(dataset, places, columns, needs_answer=bool(answer_for)):
+    for number, row in _doubtful_rows(
+        dataset, places, columns, needs_answer=bool(answer_for), all_rows=bool(check_answer)
+    ):
         try:
             _, answer, _ = _prompt_and_answer(row, places, columns)
+            if check_answer and not is_blank(answer):
+                check_answer(answer)
         except ValueError as error:
             raise UserError(f"{source}, data row {number}: {error}.") from error
         if answer_for and is_blank(answer):
@@ -121,14 +133,16 @@ def check_problems(
 
 
 def _doubtful_rows(
-    dataset: Dataset, places: Places, columns: Columns, *, needs_answer: bool
+    dataset: Dataset, places: Places, columns: Columns, *, needs_answer: bool, all_rows: bool
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Every row, numbered from 1, but those that Arrow can tell have ordinary values in the best places."""
     import pyarrow.compute as pc
 
     names = dict.fromkeys(place.column for found in places.values() for place in found)
     rows = dataset.with_format(None).select_columns(list(names))
-    doubtful = None if columns.template else _doubtful(rows, places["prompt"], numbers_will_do=False)
+    doubtful = (
+        None if columns.template or all_rows else _doubtful(rows, places["prompt"], numbers_will_do=False)
+    )
     if needs_answer and doubtful is not None:
         answers = _doubtful(rows, places["answer"], numbers_will_do=True)
         doubtful = None if answers is None else pc.or_(doubtful, answers)

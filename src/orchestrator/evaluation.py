@@ -104,7 +104,9 @@ class Evaluator:
 
         async def sample(draw: int) -> Group:
             problem = self.problems[draw]
-            rollouts = await self._sampler.sample_group(self._requests(problem), origin)
+            rollouts = await self._sampler.sample_group(
+                self._requests(problem, origin.policy_version), origin
+            )
             group = Group(draw, problem.id, tuple(rollouts))
             if on_group is not None:
                 on_group(group)
@@ -117,7 +119,7 @@ class Evaluator:
                 self._write_samples(groups, samples_path)
         return Evaluation(tuple(groups), _metrics(groups, self._config.pass_threshold))
 
-    def _requests(self, problem: Problem) -> list[RolloutRequest]:
+    def _requests(self, problem: Problem, step: int) -> list[RolloutRequest]:
         # The same seeds at every step, so that a change in reward is the model's and not the dice's.
         return [
             RolloutRequest(
@@ -125,6 +127,7 @@ class Evaluator:
                 seed=derive_seed(self._seed, "eval", problem.id, index),
                 temperature=self._config.temperature,
                 max_tokens=self._max_tokens,
+                step=step,
                 top_p=self._config.top_p,
             )
             for index in range(self._config.rollouts_per_example)

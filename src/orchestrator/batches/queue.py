@@ -74,13 +74,15 @@ class BatchQueue:
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
         self._slots = asyncio.Semaphore(math.ceil(config.client.max_concurrent / config.rollouts_per_example))
         self._filling = Filling()
+        self._step = 1
+        """The step whose batch is being drawn."""
         self.batches: list[Batch] = []
         self.draws = 0
         """How many draws the run has made."""
 
     async def sample_batch(self, step: int, origin: Origin) -> None:
         """Queue the batch for `step`, in whole rounds of draws. May be cancelled and called again."""
-        wanted = self._config.groups_per_batch
+        wanted, self._step = self._config.groups_per_batch, step
         self._note_dropped(self._buffer.expire(step - 1 - self._max_age))
         while problems := self._pending_problems() or self._draw_round(wanted):
             groups = await self._sample_round(problems, origin)
@@ -133,6 +135,7 @@ class BatchQueue:
                 derive_seed(self._seed, draw.number, index),
                 sampling.temperature,
                 sampling.max_tokens,
+                self._step - 1,
             )
             for index in range(self._config.rollouts_per_example)
         ]

@@ -58,7 +58,7 @@ class BatchStream(BatchQueue):
         self._has_warned = False
 
     async def sample_batch(self, step: int, origin: Origin) -> None:
-        wanted = self._config.groups_per_batch
+        wanted, self._step = self._config.groups_per_batch, step
         self._origin, self._oldest = origin, step - 1 - self._max_age
         while not self._is_full():
             self._top_up()

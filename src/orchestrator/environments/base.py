@@ -44,6 +44,8 @@ class Episode:
     """How many turns the model has taken."""
     truncated: bool = False
     """Whether the latest turn was cut off, or the conversation ran out of room."""
+    step: int = 0
+    """How many steps precede the one that it is drawn for. In an evaluation, the step that is evaluated."""
 
 
 class Environment:

@@ -75,7 +75,8 @@ class QAEnvironment(Environment):
     def _read(self, name: str, split: str | None, subset: str | None) -> Dataset:
         # Before the checks: in a buffer of several environments, the others' rows may have no answer.
         dataset = own_rows(table_of(self._args, name, split, subset), self._name)
-        check_problems(dataset, name, self._columns, answer_for=self._rubric.answer_needed_by)
+        needed_by, check = self._rubric.answer_needed_by, self._rubric.answer_check
+        check_problems(dataset, name, self._columns, answer_for=needed_by, check_answer=check)
         give_notices(dataset, name, self._columns)
         self._rubric.check_arguments([*own_columns(dataset).values(), "problem_id"])
         return dataset
@@ -101,4 +102,5 @@ def _attempt(episode: Episode) -> Attempt:
         task=problem.task,
         completion_ids=episode.completion_ids,
         columns=problem.columns if isinstance(problem, _TableProblem) else problem.info,
+        step=episode.step,
     )

@@ -1,23 +1,32 @@
 """Several graders, each with a weight, as one reward."""
 
 import asyncio
+import logging
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 from ...core.errors import UserError, suggest
 from ...core.plugins import split_spec
 from ...core.records import Score
-from .answers import exact
+from .answers import exact, expected_expressions
 from .config import FunctionReward, PlainReward, RegexReward, RewardConfig
-from .functions import BATCH_KEYWORDS, KEYWORDS, Attempt, GraderError, read_scores
-from .numbers import number
+from .functions import Attempt, GraderError, checked_score, read_scores, summed_notice
+from .numbers import expected_numbers, number
 from .pool import WorkerPool
+
+logger = logging.getLogger(__name__)
 
 Outcome = dict[str, float] | GraderError
 """One grader's scores of one attempt. Empty if a batched function says that it does not apply."""
 
 _LINEAR_TIME = {"exact": exact, "number": number}
+_REFERENCE_READERS: dict[str, Callable[[Any], object]] = {
+    "number": expected_numbers,
+    "math": expected_expressions,
+}
+_IF_TRLS = " If it was written for TRL, add completions to its parameters."
 
 
 class _InlineGrader:
@@ -46,8 +55,17 @@ class _WorkerGrader:
         self.needs_answer = isinstance(config, PlainReward) or (
             isinstance(config, RegexReward) and re.compile(config.pattern).groups > 0
         )
+        self._notices: set[str] = set()
 
     async def grade(self, attempts: Sequence[Attempt]) -> list[Outcome]:
+        if self.pool.signature.reads_ids and any(
+            each.completion and not each.completion_ids for each in attempts
+        ):
+            self._notice(
+                "ids",
+                f"The reward {self.name} reads completion_ids, which are empty here, so its scores are not "
+                "those of a run. A chat endpoint gives no ids, and rl problems needs --model-name for them.",
+            )
         calls = [attempts] if self.batched else [[attempt] for attempt in attempts]
         return [outcome for outcomes in await asyncio.gather(*map(self._call, calls)) for outcome in outcomes]
 
@@ -55,7 +73,7 @@ class _WorkerGrader:
         try:
             result = await self.pool.call(self.pool.signature.arguments(attempts))
         except GraderError as error:
-            return [error] * len(attempts)
+            return [self._with_hint(error)] * len(attempts)
         if not self.batched:
             return [self._read(result)]
         if not isinstance(result, list) or len(result) != len(attempts):
@@ -64,10 +82,27 @@ class _WorkerGrader:
         return [{} if each is None else self._read(each) for each in result]
 
     def _read(self, result: object) -> Outcome:
+        is_verls = self.pool.signature.is_verls and isinstance(result, dict) and "score" in result
+        total_key = "score" if is_verls else "reward"
         try:
-            return read_scores(result, self.name)
+            scores = read_scores(result, self.name, total_key)
         except GraderError as error:
-            return error
+            return self._with_hint(error)
+        if isinstance(result, dict) and len(result) > 1 and total_key not in result:
+            self._notice("sum", summed_notice(f"The reward {self.name}", result))
+        return scores
+
+    def _with_hint(self, error: GraderError) -> GraderError:
+        signature = self.pool.signature
+        may_be_trls = signature.takes_any and not signature.batched and not signature.is_verls
+        if may_be_trls and "completion" not in signature.names and type(error) is GraderError:
+            return GraderError(f"{error}{_IF_TRLS}")
+        return error
+
+    def _notice(self, kind: str, text: str) -> None:
+        if kind not in self._notices:
+            self._notices.add(kind)
+            logger.warning("%s", text)
 
 
 class Rubric:
@@ -76,6 +111,9 @@ class Rubric:
     def __init__(self, rewards: Sequence[RewardConfig], *, workers: int, timeout: float) -> None:
         self._graders: list[_InlineGrader | _WorkerGrader] = []
         self._pools: dict[str, WorkerPool] = {}
+        self._reference_readers = {
+            each.type: _REFERENCE_READERS[each.type] for each in rewards if each.type in _REFERENCE_READERS
+        }
         try:
             for name, config in zip(_names(rewards), rewards, strict=True):
                 if config.type in _LINEAR_TIME:
@@ -98,15 +136,22 @@ class Rubric:
     def answer_needed_by(self) -> str | None:
         return next((f"the reward {grader.name}" for grader in self._graders if grader.needs_answer), None)
 
+    @property
+    def answer_check(self) -> Callable[[Any], None] | None:
+        """Raises `ValueError` for a reference that a grader would misread, if any grader could."""
+        return self._check_answer if self._reference_readers else None
+
     def check_arguments(self, columns: Collection[str]) -> None:
         """Refuse a function that needs a keyword which neither we nor the dataset can give."""
         for name, pool in self._pools.items():
-            offered = dict.fromkeys([*(BATCH_KEYWORDS if pool.signature.batched else KEYWORDS), *columns])
+            offered = pool.signature.keywords(columns)
             for wanted in pool.signature.required:
                 if wanted not in offered:
                     raise UserError(
                         f"The reward {name} takes {wanted!r}, but can only be given "
                         f"{', '.join(offered)}.{suggest(wanted, offered)}"
+                        + _IF_TRLS
+                        * (wanted in ("prompts", "trainer_state"))
                     )
 
     async def score(self, attempts: Sequence[Attempt]) -> list[Score | GraderError]:
@@ -117,20 +162,35 @@ class Rubric:
         for pool in self._pools.values():
             pool.close()
 
+    def _check_answer(self, answer: Any) -> None:
+        if type(answer) is int or (isinstance(answer, str) and answer.isdecimal() and len(answer) < 100):
+            return  # Most rows of a large file end here.
+        for name, read in self._reference_readers.items():
+            try:
+                read(answer)
+            except ValueError as error:
+                raise ValueError(
+                    f"the reward {name} cannot grade it. {str(error).removesuffix('.')}"
+                ) from None
+
     def _combine(self, outcomes: Sequence[Outcome]) -> Score | GraderError:
         parts: dict[str, float] = {}
         for outcome in outcomes:
             if isinstance(outcome, GraderError):
                 return outcome
             parts |= outcome
-        terms = [
-            grader.weight * parts[grader.name]
+        terms = {
+            grader.name: grader.weight * parts[grader.name]
             for grader in self._graders
             if grader.weight and grader.name in parts
-        ]
+        }
         if not terms:
             return GraderError("Every reward that has a weight returned None.")
-        return Score(math.fsum(terms), parts)
+        try:
+            weighted = [checked_score(term, f"{name}, times its weight,") for name, term in terms.items()]
+            return Score(checked_score(math.fsum(weighted), " + ".join(terms)), parts)
+        except GraderError as error:
+            return error
 
 
 def _names(rewards: Sequence[RewardConfig]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from functools import partial
 
 from ...core.concurrency import call_user_code, gather_or_cancel
 from ...core.errors import RunError, UserError
-from ...core.records import Failure, FailureKind, Origin, Rollout, RolloutRequest, Score
+from ...core.records import LARGEST_REWARD, Failure, FailureKind, Origin, Rollout, RolloutRequest, Score
 from ...core.seeds import derive_seed
 from ...core.text import printable
 from ...model.tokenizer import ChatTokenizer
@@ -22,7 +22,7 @@ from ..clients.client import InferenceClient
 from ..clients.connection import Completer, NoRoom, RequestFailed
 from ..environments.base import Environment, Episode
 from ..environments.task import EnvironmentSet
-from ..rewards.functions import GraderError
+from ..rewards.functions import GraderError, summed_notice
 from .dialogue import Dialogue, Template, TokenDialogue, ToolSchemas
 
 logger = logging.getLogger(__name__)
@@ -58,6 +58,7 @@ class Sampler:
         self._open_dialogue = open_dialogue
         self._timeout = timeout
         self._reported: set[tuple[FailureKind, type]] = set()
+        self._summed: set[str] = set()
 
     async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
         """One rollout for each request, in order. The requests are all for the same problem."""
@@ -79,7 +80,9 @@ class Sampler:
             await player.play_episode(attempt.episode, partial(self._take_turn, attempt, clock))
         if attempt.failure is None and not environment.scores_groups:
             async with self._guard([attempt], "reward_error"):
-                attempt.score = read_verdict(await call_user_code(environment.score, attempt.episode))
+                attempt.score = self._read(
+                    environment, await call_user_code(environment.score, attempt.episode)
+                )
 
     async def _take_turn(self, attempt: _RolloutState, clock: asyncio.Timeout, tools: ToolSchemas) -> bool:
         episode = attempt.episode
@@ -109,7 +112,23 @@ class Sampler:
                 raise NoReward(f"score_group returned {len(verdicts)} rewards for {len(attempts)} episodes.")
             for attempt, verdict in zip(attempts, verdicts, strict=True):
                 async with self._guard([attempt], "reward_error"):
-                    attempt.score = read_verdict(verdict)
+                    attempt.score = self._read(environment, verdict)
+
+    def _read(self, environment: Environment, verdict: object) -> Score:
+        who = f"The environment {type(environment).__name__}"
+        try:
+            score = read_verdict(verdict)
+        except NoReward as error:
+            raise NoReward(f"{error} {who} gave it.") from None
+        if (
+            isinstance(verdict, Mapping)
+            and len(verdict) > 1
+            and "reward" not in verdict
+            and who not in self._summed
+        ):
+            self._summed.add(who)
+            logger.warning("%s", summed_notice(who, verdict))
+        return score
 
     @asynccontextmanager
     async def _guard(
@@ -179,7 +198,8 @@ def _failure(error: Exception, kind: FailureKind) -> Failure:
 
 def _episode(request: RolloutRequest) -> Episode:
     # A copy, so that an environment that writes into `info` cannot reach other rollouts.
-    return Episode(copy.deepcopy(request.problem), rng=random.Random(derive_seed(request.seed, "episode")))
+    problem = copy.deepcopy(request.problem)
+    return Episode(problem, rng=random.Random(derive_seed(request.seed, "episode")), step=request.step)
 
 
 def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
@@ -252,13 +272,13 @@ def read_verdict(verdict: object) -> Score:
 def _logged(parts: Mapping[str, object]) -> dict[str, float]:
     """Parts that are only logged may be missing from a rollout without costing it its reward."""
     numbers = {str(name): _as_float(value) for name, value in parts.items()}
-    return {name: number for name, number in numbers.items() if math.isfinite(number)}
+    return {name: number for name, number in numbers.items() if abs(number) <= LARGEST_REWARD}
 
 
 def _number(value: object, what: str) -> float:
     number = _as_float(value)
-    if not math.isfinite(number):
-        raise NoReward(f"{what} is {reprlib.repr(value)}, not a finite number.")
+    if not abs(number) <= LARGEST_REWARD:
+        raise NoReward(f"{what} is {reprlib.repr(value)}, not a finite number within ±{LARGEST_REWARD:g}.")
     return number
 
 

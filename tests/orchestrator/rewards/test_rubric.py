@@ -73,7 +73,7 @@ def test_a_batched_function_must_score_every_completion(tmp_path):
         ("def grader(): ...", "defines no 'grade'. Did you mean grader"),
         ("\nimport nothing_like_it", r"ModuleNotFoundError.*grader\.py, line 2"),
         ("grade = 3", "is not a function"),
-        ("import os; os._exit(3)", r"crashed as it loaded \(exit status 3\)"),
+        ("import os; os._exit(3)", r"crashed as it loaded: it exited with status 3"),
     ],
 )
 def test_a_function_that_cannot_load_is_refused_at_the_start(tmp_path, source, message):

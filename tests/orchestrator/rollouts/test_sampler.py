@@ -34,6 +34,17 @@ def test_rewards_that_are_not_finite_numbers_are_failures():
     assert Group(0, "p", tuple(rollouts)).mean_reward == 0.5
 
 
+def test_a_reward_that_would_overflow_is_a_failure_that_names_its_environment():
+    rollouts = play(Graded([1e308, -1e308].__getitem__), says_its_seed(), count=2)
+    assert all("The environment Graded" in rollout.error.message for rollout in rollouts)
+
+
+def test_the_first_sum_of_named_scores_gets_a_notice(caplog):
+    rollouts = play(Graded(lambda _: {"score": 1, "acc": 1}), says_its_seed(), count=2)
+    assert [rollout.reward for rollout in rollouts] == [2, 2]
+    assert caplog.text.count("their sum is the reward") == 1
+
+
 @pytest.mark.parametrize(
     ("verdict", "reward", "scores"),
     [
