@@ -55,6 +55,8 @@ class _Sample:
     columns: Columns
     places: Places
     rows: list[tuple[dict[str, Any], Problem]]
+    has_flags: bool
+    """Whether the user can choose this table's columns."""
 
     def unused(self) -> list[str]:
         used = used_columns(self.places, self.columns)
@@ -64,29 +66,39 @@ class _Sample:
 def give_notices(dataset: Dataset, source: str, columns: Columns | None) -> None:
     """For rows that `check_problems` passed. None stands for the user's code, which may use any column."""
     names, dataset = own_columns(dataset), dataset.with_format(None)
-    chosen = columns or USUAL_COLUMNS
-    stride = -(-len(dataset) // _SAMPLED_ROWS)
-    stored = (dataset[index] for index in range(0, len(dataset), stride))
-    rows = ({name: row[column] for column, name in names.items()} for row in stored)
-    places = locate(tuple(names.values()), chosen)
-    sample = _Sample(chosen, places, [(row, read_problem("", row, chosen)) for row in rows])
-    notices = [*_unused_last_turn(sample, can_choose=columns is not None)]
+    sample = _sample(dataset, columns or USUAL_COLUMNS, has_flags=columns is not None)
+    notices = [*_unused_last_turn(sample)]
     if columns is not None:
         for look in (_other_answer, _rest_of_the_question, _numbered_choices, _templated, _images):
             notices += look(sample)
-        parts = {place.column for place in (*places["prompt"], *places["answer"])}
+        parts = {place.column for place in (*sample.places["prompt"], *sample.places["answer"])}
         notices += _copies(dataset.select_columns([column for column in names if names[column] in parts]))
     for notice in notices:
         logger.warning("%s: %s", source, notice)
 
 
-def _unused_last_turn(sample: _Sample, *, can_choose: bool) -> Iterator[str]:
+def give_prompt_notices(dataset: Dataset, source: str, columns: Columns) -> None:
+    """For a table of completions, whose rows have all been read. Its columns cannot be chosen."""
+    sample = _sample(dataset.with_format(None), columns, has_flags=False)
+    for notice in (*_rest_of_the_question(sample), *_templated(sample), *_images(sample)):
+        logger.warning("%s: %s", source, notice)
+
+
+def _sample(dataset: Dataset, columns: Columns, *, has_flags: bool) -> _Sample:
+    names, stride = own_columns(dataset), -(-len(dataset) // _SAMPLED_ROWS)
+    stored = (dataset[index] for index in range(0, len(dataset), stride))
+    rows = ({name: row[column] for column, name in names.items()} for row in stored)
+    places = locate(tuple(names.values()), columns)
+    return _Sample(columns, places, [(row, read_problem("", row, columns)) for row in rows], has_flags)
+
+
+def _unused_last_turn(sample: _Sample) -> Iterator[str]:
     if sample.columns.answer:
         return
     problems = (problem for _, problem in sample.rows if isinstance(problem, ChatProblem))
     if any(problem.chat and problem.chat[-1]["content"] != problem.answer for problem in problems):
         answer, chat = (sample.places[part][0].column for part in ("answer", "prompt"))
-        cure = f"pass {FLAG}answer-column {shlex.quote(chat)}" if can_choose else "remove that column"
+        cure = f"pass {FLAG}answer-column {shlex.quote(chat)}" if sample.has_flags else "remove that column"
         yield (
             f"the answer is read from {answer!r}, and the assistant's last turn is left out of the chats. "
             f"To take that turn as the answer, {cure}."
@@ -123,11 +135,11 @@ def _rest_of_the_question(sample: _Sample) -> Iterator[str]:
         return
     if sample.columns.template:
         cure = "name it in prompt_template"
-    elif isinstance(sample.rows[0][1].prompt, str):
+    elif sample.has_flags and isinstance(sample.rows[0][1].prompt, str):
         flag = template_flag([sample.places["prompt"][0].column, *unseen])
         cure = f"pass {flag}" + (" in place of the prompt column" if sample.columns.prompt else "")
     else:
-        cure = "write it into the messages"
+        cure = "write it into the prompts"
     yield f"the model does not see {', '.join(map(repr, unseen))}. If that is part of the question, {cure}."
 
 
@@ -164,7 +176,8 @@ def _templated(sample: _Sample) -> Iterator[str]:
     if not sample.columns.raw_prompt and (marker := next(filter(None, markers), None)):
         yield (
             f"a prompt holds {marker[0]}, so it seems to have its chat template already, and the model's is "
-            f"put around it again. To send prompts as they are written, pass {FLAG}raw-prompt."
+            f"put around it again. To send prompts as they are written, pass {FLAG}raw-prompt"
+            + ("." if sample.has_flags else " beside --data.")
         )
     if re.search(r"\\n(?![a-z])", sample.columns.template or ""):
         yield (

@@ -30,8 +30,10 @@ def template_fields(template: str) -> tuple[str, ...]:
 
 def fill(template: str, cells: Mapping[str, Any]) -> str:
     texts = {name: _as_text(name, cell) for name, cell in cells.items()}
-    if not any(map(str.strip, texts.values())):
-        raise ValueError("the prompt is empty")
+    # Choices without their question ask nothing.
+    asking = [name for name, cell in cells.items() if labelled_choices(cell) is None] or list(cells)
+    if not any(texts[name].strip() for name in asking):
+        raise ValueError(f"the prompt is empty, with nothing in {' or '.join(map(repr, asking))}")
     return "".join(text + (texts[name] if name else "") for text, name, _, _ in Formatter().parse(template))
 
 

@@ -68,6 +68,11 @@ def test_a_row_that_fills_no_field_is_an_empty_prompt():
         prompt_of("Answer this: {a} {b}", a=" ", b=None)
 
 
+def test_choices_without_their_question_are_an_empty_prompt():
+    with pytest.raises(UserError, match="nothing in 'question'"):
+        prompt_of("{question}\n{choices}", question=None, choices=["oak", "elm"])
+
+
 @pytest.mark.parametrize(
     "template",
     ["{q.__class__}", "{q[0]}", "{q!r}", "{q:>999999999}", "{q:{q}}", "{q} \\boxed{}", "{q", "q}", "Hi", ""],

@@ -112,9 +112,10 @@ def _find_layout(file: TextFile, usual_separator: str) -> _Layout | None:
         fits_too = other.header.filled > 1 and other.agreement >= best.agreement > 0
         if fits_too and other.separator != best.separator and other.header.start == best.header.start:
             typed = shlex.quote(other.separator.replace("\t", "tab"))
+            declare = f"make {'sep=' + other.separator!r} its first line"
             file.notify(
-                f"{file.path} is split at {best.separator!r}. "
-                f"To split it at {other.separator!r} instead, pass {FLAG}delimiter {typed}."
+                f"{file.path} is split at {best.separator!r}. To split it at {other.separator!r} instead, "
+                f"{f'pass {FLAG}delimiter {typed}' if file.has_flags else declare}."
             )
     return best
 

@@ -40,6 +40,7 @@ class Overrides:
 
     encoding: str | None
     delimiter: str | None
+    has_flags: bool
 
     def ignore(self, source: object, keys: Sequence[str] = ("encoding", "delimiter")) -> None:
         """No refusal, since a run's other dataset may need them."""
@@ -104,12 +105,13 @@ def _open_files(paths: Sequence[Path], source: str, overrides: Overrides) -> dat
         return cached_table(paths, lambda target, _: write_parquet(paths, target))
     if "json" in _format(paths[0]):
         overrides.ignore(source, ["delimiter"])
-    advice = f"save it as UTF-8, or name its encoding with {FLAG}encoding"
+    advice = "save it as UTF-8" + f", or name its encoding with {FLAG}encoding" * overrides.has_flags
 
     def rows(notify: Callable[[str], None]) -> Iterator[Row]:
         for path in paths:
             text = read_text(path, overrides.encoding, notify=notify, advice=advice)
-            yield from _TEXT_READERS[_format(path)](TextFile(path, text, notify, overrides.delimiter))
+            file = TextFile(path, text, notify, overrides.delimiter, overrides.has_flags)
+            yield from _TEXT_READERS[_format(path)](file)
 
     return cached_table(
         paths, lambda target, notify: write_rows(partial(rows, notify), target, source), repr(overrides)

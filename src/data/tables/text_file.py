@@ -22,6 +22,7 @@ class TextFile:
     """Tells the user which way the file was taken, where it could mean two things."""
     delimiter: str | None = None
     """The user's choice, if any."""
+    has_flags: bool = True
 
     def place(self, position: int) -> str:
         line = self.text.count("\n", 0, position) + 1

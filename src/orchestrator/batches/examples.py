@@ -15,7 +15,8 @@ from ...core.errors import UserError
 from ...core.records import Message, Problem
 from ...core.text import read_text
 from ...data.chats import as_messages, is_message
-from ...data.columns import ChatProblem, read_problem
+from ...data.columns import ChatProblem, Columns, read_problem
+from ...data.notices import give_prompt_notices
 from ...data.problems import Catalog
 from ...data.tables import read_table
 from ...data.tables.names import fold_name
@@ -43,7 +44,8 @@ class Example:
 
 
 class ExampleReader:
-    def __init__(self, task: Task, *, needs_rewards: bool) -> None:
+    def __init__(self, task: Task, *, needs_rewards: bool, raw_prompt: bool) -> None:
+        self._columns = Columns(raw_prompt=raw_prompt)
         self._task, self._needs_rewards = task, needs_rewards
         self._train = Catalog(task.train)
         self._held_out = None if task.held_out is None else Catalog(task.held_out)
@@ -55,7 +57,8 @@ class ExampleReader:
         if config is None:
             return self._answers()
         logs = _rollout_logs(Path(config.data).expanduser())
-        examples = self._samples(_log_rows(logs) if logs else _table_rows(config.data), config, bool(logs))
+        rows = _log_rows(logs) if logs else _table_rows(config.data, self._columns)
+        examples = self._samples(rows, config, bool(logs))
         # Imitating every rollout of a run would teach its mistakes too.
         return self._best_of_each(examples) if logs and not self._needs_rewards else examples
 
@@ -87,7 +90,7 @@ class ExampleReader:
         for number, (where, row) in enumerate(rows, 1):
             reward = _reward(_cell(row, "reward", where), where) if needs_reward else None
             try:
-                written = read_problem(str(row.get("problem_id") or number), row)
+                written = read_problem(str(row.get("problem_id") or number), row, self._columns)
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
             known = self._matching(self._train, written)
@@ -168,9 +171,12 @@ def _log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
                 yield f"{file}, line {number}", row
 
 
-def _table_rows(name: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for number, row in enumerate(read_table(name), 1):
+def _table_rows(name: str, columns: Columns) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    table = read_table(name, has_flags=False)
+    for number, row in enumerate(table, 1):
         yield f"{name}, data row {number}", row
+    if len(table):
+        give_prompt_notices(table, name, columns)
 
 
 def _cell(row: Mapping[str, Any], name: str, where: str) -> Any:

@@ -15,6 +15,7 @@ from ...core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_
 from ...model.tokenizer import ChatTokenizer
 from ...trainer.trlx import ILQLElement, ILQLRolloutStorage
 from ..config import OrchestratorConfig
+from ..environments.config import QAConfig
 from ..environments.task import Task
 from .batch import TRAINED, Batch, Entry
 from .encoding import ExampleEncoder, Unusable
@@ -37,7 +38,8 @@ class OfflineSource:
 
     async def fill(self, task: Task, tokenizer: ChatTokenizer) -> None:
         config = self._config
-        reader = ExampleReader(task, needs_rewards=self._uses_rewards)
+        raw_prompt = all(isinstance(each, QAConfig) and each.args.raw_prompt for each in config.environments)
+        reader = ExampleReader(task, needs_rewards=self._uses_rewards, raw_prompt=raw_prompt)
         seq_len = min(config.seq_len, tokenizer.context_length or config.seq_len)
         encoder = ExampleEncoder(task, tokenizer, seq_len=seq_len, timeout=config.environment_timeout)
         usable: list[tuple[Example, Trace]] = []

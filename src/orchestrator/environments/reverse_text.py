@@ -81,7 +81,7 @@ class ReverseText(Environment):
         return SequenceMatcher(None, given, wanted, autojunk=False).ratio()
 
     def _read(self, name: str, split: str | None) -> Dataset:
-        dataset = own_rows(read_table(name, split), self._name)
+        dataset = own_rows(read_table(name, split, has_flags=False), self._name)
         check_problems(dataset, name)
         return dataset
 

@@ -155,6 +155,16 @@ def test_a_raw_prompt_is_trained_without_the_template(read, tmp_path):
     environment = qa_table(tmp_path / "a.jsonl", [{"prompt": "Q: a\nA:", "answer": "b"}])
     environment["args"]["raw_prompt"] = True
     assert read(environment=environment) == ["Q: a\nA:[b<|end|>]"]
+    assert read([{"prompt": "c:", "completion": "d"}], environment=environment) == ["c:[d<|end|>]"]
+
+
+def test_a_table_of_samples_gets_its_notices_with_cures_that_serve_it(read, caplog):
+    read([{"prompt": "[INST] a", "input": "b", "image": "a.png", "completion": "c"}])
+    read("prompt,completion,n;m\na,b,1;2\n", name="a.csv")
+    unseen, templated, image, delimiter = caplog.messages
+    assert "does not see 'input'" in unseen and unseen.endswith("write it into the prompts.")
+    assert "raw-prompt" in templated and "'image' seems to hold images" in image
+    assert delimiter.endswith("make 'sep=;' its first line.")
 
 
 def test_only_the_models_turns_of_a_logged_episode_are_trained(read):
