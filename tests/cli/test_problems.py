@@ -67,6 +67,14 @@ def test_messages_name_this_commands_flags(tmp_path):
     assert "Why?" in run(path, "--prompt-column", "q")
 
 
+def test_the_flags_that_say_how_to_read_a_file_take_effect(tmp_path):
+    (tmp_path / "a.csv").write_bytes("a^b^answer\nSay^thé^1\n".encode("cp850"))
+    flags = ("--prompt-template", "{a} {b}", "--encoding", "cp850", "--delimiter", "^")
+    assert json.loads(run(str(tmp_path / "a.csv"), "--json", *flags))["prompt"] == "Say thé"
+    with pytest.raises(UserError, match="Give only one"):
+        run(str(tmp_path / "a.csv"), *flags, "--prompt-column", "a")
+
+
 def test_importing_the_command_loads_nothing_heavy():
     heavy = {"torch", "datasets", "pyarrow", "openai"}
     script = f"import sys, rl.cli.problems; print({heavy} & set(sys.modules))"

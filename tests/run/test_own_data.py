@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.runs import read_rows, rl
+from tests.support.runs import assert_twins, read_rows, rl
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
 
 ANSWERS = ["007", "1e5", "2020-01-01", "0.30", "null", "True"]
@@ -87,6 +87,32 @@ def test_the_reward_sees_each_value_as_written_in_every_stage(train, tmp_path, s
     rl("eval", *endpoint, *task, "--out", "rated.jsonl").succeeded()
     assert graded() == {row["problem_id"] for row in read_rows(tmp_path / "rated.jsonl")}
     assert set(rl("problems", "rated.jsonl", "--json").succeeded().output.splitlines()) < set(listed)
+
+
+def test_how_a_file_is_read_holds_through_a_resume_a_stage_and_an_evaluation(train, tmp_path, shared_server):
+    lines = ["verb^thing^answer", *(f"Say^café {n}^{n}" for n in range(6))]
+    (tmp_path / "a.csv").write_bytes("\n".join(lines).encode("cp850"))
+    args = {"prompt-template": "{verb} {thing}:", "raw-prompt": "true", "encoding": "cp850", "delimiter": "^"}
+    task = [
+        "--data",
+        "a.csv",
+        "--reward",
+        write_grader(tmp_path, "def grade(completion): return len(completion)"),
+    ]
+    task += [f"--orchestrator.environment.args.{name}={value}" for name, value in args.items()]
+    flags = [*task, "--max-steps", 2, "--ckpt.interval", 1]
+    whole = train("one", *flags).succeeded()
+    assert_twins(train.resume("resumed", whole, 1, *flags).folder, whole.folder, 2)
+
+    staged = rl("stage", "one", "--output-dir", "two", "--max-steps", 1).succeeded()
+    rl("eval", "one", "--eval.max-tokens", 2, "--samples", "samples.jsonl").succeeded()
+    for log in ("one/rollouts/step_1.jsonl", "two/rollouts/step_1.jsonl", "samples.jsonl"):
+        prompts = {row["prompt"] for row in read_rows(tmp_path / log)}
+        assert prompts and prompts <= {f"Say café {n}:" for n in range(6)}
+    assert "encoding" not in staged.output
+
+    refused = rl("eval", "--base-url", shared_server, *task)
+    assert refused.status and "raw_prompt cannot be used with --base-url" in refused.output
 
 
 SPINNER = """

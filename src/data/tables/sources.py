@@ -133,11 +133,13 @@ def _open_folder(folder: Path, split: str | None, overrides: Overrides) -> datas
 
 
 def _open_saved(folder: Path, overrides: Overrides) -> datasets.Dataset:
-    overrides.ignore(folder)
     try:
         saved = datasets.Dataset.load_from_disk(str(folder.resolve()), keep_in_memory=False)
     except Exception as error:
         raise UserError(f"Cannot read the dataset in {folder}: {first_line(error)}") from error
+    # A stage reads a buffer with the settings that its first run needed for the original file.
+    if "problem_id" not in saved.column_names:
+        overrides.ignore(folder)
     return detached(saved.data.table, saved._fingerprint, saved.info)
 
 
