@@ -33,6 +33,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     device: Annotated[str | None, _setting("device")] = None,
+    dtype: Annotated[str | None, _setting("dtype")] = None,
     threads: Annotated[int | None, _setting("threads")] = None,
     max_model_len: Annotated[int | None, _setting("max_model_len")] = None,
     max_sequences: Annotated[int | None, _setting("max_sequences")] = None,
@@ -42,6 +43,7 @@ def serve(
     """Serve a model over OpenAI's API. Set RL_SERVER_TOKEN to let a run update its weights."""
     settings = {
         "device": device,
+        "dtype": dtype,
         "threads": threads,
         "max-model-len": max_model_len,
         "max-sequences": max_sequences,

@@ -8,6 +8,9 @@ import torch
 
 from ..core.errors import UserError
 
+NARROWEST_IN_BFLOAT16 = 256
+"""On a CPU, a narrower model spends more on converting than its products gain."""
+
 
 def pick_device(name: str) -> torch.device:
     """The device for "auto", "cpu", "cuda" or "cuda:N"."""
@@ -22,6 +25,22 @@ def pick_device(name: str) -> torch.device:
     if index >= count:
         raise UserError(f"The device {name} is not available: torch sees {count} GPUs.")
     return torch.device("cuda", index)
+
+
+def pick_dtype(name: str, device: torch.device, width: int) -> torch.dtype:
+    """The precision for "auto", "float32" or "bfloat16", for a model whose states have this width."""
+    if device.type == "cuda":
+        is_fast = torch.cuda.get_device_capability(device) >= (8, 0)
+        if name == "bfloat16" and not is_fast:
+            raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Set dtype to float32.")
+    else:
+        is_fast = cpu_has_bfloat16() and width >= NARROWEST_IN_BFLOAT16
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_fast) else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether it has the instructions. Others emulate them, at a fraction of float32's speed."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def describe_shortage(error: torch.OutOfMemoryError) -> str:

@@ -11,6 +11,9 @@ class InferenceConfig(Config):
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$", description="auto, cpu, cuda or cuda:N."
     )
+    dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="What the layers compute in; auto is bfloat16 where the hardware is fast at it."
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads for sampling. Chosen if unset.")
     max_model_len: int | None = Field(
         None, ge=2, description="The most tokens in a prompt and its completion. The model's limit if unset."

@@ -48,7 +48,7 @@ _ANY_VALUE = {
     "orchestrator.eval": "interval holdout num_examples rollouts_per_example temperature top_p max_tokens "
     "pass_threshold",
     "orchestrator.callbacks": "metric mode patience min_delta",
-    "inference": "device threads max_model_len max_sequences ilql_beta cache_gb gpus tensor_parallel",
+    "inference": "device dtype threads max_model_len max_sequences ilql_beta cache_gb gpus tensor_parallel",
 }
 HARMLESS = frozenset(
     f"{table}.{name}".lstrip(".") for table, names in _ANY_VALUE.items() for name in names.split()

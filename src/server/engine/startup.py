@@ -35,6 +35,7 @@ class LoadedModel:
     vocabulary_size: int
     max_model_len: int
     deterministic: bool
+    dtype: torch.dtype = torch.float32
 
 
 @must_fit("The server needs room for the model in float32, and for its cache_gb.")
