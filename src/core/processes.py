@@ -8,6 +8,8 @@ import importlib
 import io
 import json
 import os
+import resource
+import secrets
 import signal
 import socket
 import subprocess
@@ -31,10 +33,18 @@ _BOOTSTRAP = (
     "spec.loader.exec_module(sys.modules.setdefault('rl', util.module_from_spec(spec))); "
     "from rl.core.processes import _main; sys.exit(_main(int(sys.argv.pop()), sys.argv.pop()))"
 )
+# A program can leave its group, its session, its parent and its environment, but it keeps its limits.
+# Linux does not enforce the limit on file locks, so a random one marks all that a child has started.
+_RLIMIT_LOCKS = 10
+_KILL_MARKED = (
+    '[ -z "$mark" ] || for _ in 1 2 3 4 5; do '
+    'kill -s KILL $(grep -ls "^Max file locks  *$mark " /proc/[0-9]*/limits | cut -d/ -f3) || break; done'
+)
 # A process, because no thread could act while a regular expression holds the GIL, or in place of vLLM.
 _WATCHDOG = (
-    "trap '' INT TERM USR1 HUP; read _ && exit; kill $1; left=$2; "
-    "while [ $left -gt 0 ] && kill -0 $1; do sleep 1; left=$((left - 1)); done; kill -s KILL 0"
+    "trap '' INT TERM USR1 HUP; read _ && exit; kill $1; left=$2; mark=$3; "
+    "while [ $left -gt 0 ] && kill -0 $1; do sleep 1; left=$((left - 1)); done; "
+    f"{_KILL_MARKED}; kill -s KILL 0"
 )
 _EXIT_SECONDS = 10.0
 _LONGEST_ERROR = 8000
@@ -51,6 +61,7 @@ class Child:
         *,
         grace: int = 0,
         takes_signals: bool = False,
+        ends_strays: bool = False,
         on_output: Callable[[str], object] | None = None,
         **options: Any,
     ) -> None:
@@ -58,6 +69,7 @@ class Child:
 
         Once its parent has gone it gets SIGTERM, and `grace` seconds to end by itself. `on_output` gets each
         line that it prints, and `options` go to `Popen`. Arguments are JSON, and never on a command line.
+        With `ends_strays`, on Linux, even the programs that have left its process group end with it.
         """
         self._link, theirs = socket.socketpair()
         _links.add(self._link)
@@ -74,8 +86,10 @@ class Child:
                 **options,
             )
         self._is_killed = False
+        self._mark = str(2**48 + secrets.randbits(48)) if ends_strays and sys.platform == "linux" else ""
+        self._sweep: subprocess.Popen[bytes] | None = None
         self._relaying = run_in_thread(lambda: self._relay(on_output)) if on_output else None
-        start = {"arguments": arguments, "grace": grace, "takes_signals": takes_signals}
+        start = {"arguments": arguments, "grace": grace, "takes_signals": takes_signals, "mark": self._mark}
         with suppress(ConnectionError):
             self._link.sendall(json.dumps(start, default=str).encode() + b"\n")
 
@@ -113,11 +127,22 @@ class Child:
             self._is_killed = True
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+            if self._mark:
+                with suppress(OSError):
+                    self._sweep = subprocess.Popen(
+                        ["/bin/sh", "-c", f"mark={self._mark}; {_KILL_MARKED}"],
+                        stdin=subprocess.DEVNULL,
+                        stderr=subprocess.DEVNULL,
+                        start_new_session=True,
+                    )
 
     def stop(self) -> None:
         """Kill it, and wait until it has gone and its last output is in."""
         self.kill()
         self.wait(_EXIT_SECONDS)
+        if self._sweep is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._sweep.wait(_EXIT_SECONDS)
         self._close()
 
     def release(self) -> None:
@@ -156,8 +181,19 @@ def _main(descriptor: int, entry: str) -> int:
         start = json.loads(file.readline() or sys.exit(1))
     for number in () if start["takes_signals"] else STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    watchdog = ["/bin/sh", "-c", _WATCHDOG, "rl-watchdog", str(os.getpid()), str(start["grace"])]
+    watchdog = [
+        "/bin/sh",
+        "-c",
+        _WATCHDOG,
+        "rl-watchdog",
+        str(os.getpid()),
+        str(start["grace"]),
+        start["mark"],
+    ]
     subprocess.Popen(watchdog, stdin=descriptor, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    if start["mark"]:  # After the watchdog has started, which must outlive the marked.
+        with suppress(ValueError):  # The system has a lower limit of its own.
+            resource.setrlimit(_RLIMIT_LOCKS, (int(start["mark"]), resource.getrlimit(_RLIMIT_LOCKS)[1]))
     module, _, name = entry.partition(":")
     try:
         status, outcome = 0, {"result": getattr(importlib.import_module(module), name)(**start["arguments"])}

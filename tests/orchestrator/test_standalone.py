@@ -94,6 +94,20 @@ def refusing(refusal):
     return wrap
 
 
+def test_a_refused_temperature_is_left_out_and_a_long_rate_limit_is_waited_out(tiny_model, caplog):
+    limits = [(429, "Slow down.")] * 3
+
+    def refusal(body):
+        if "temperature" in body:
+            return 400, "Unsupported parameter: 'temperature'."
+        return limits.pop() if limits else None
+
+    with running_server(tiny_model, wrap=refusing(refusal)) as url:
+        (rollout,) = run(Chat(), rl.RolloutRequest.from_dataset([{"prompt": "fine"}], max_tokens=3), url)
+    assert rollout.reward == 1 and not limits
+    assert caplog.text.count("refuses temperature") == caplog.text.count("at its rate limit") == 1
+
+
 def test_a_hosted_apis_refusals_are_met_counted_or_fatal(tiny_model):
     def refusal(body):
         if "max_tokens" in body:

@@ -12,6 +12,7 @@ from rl.orchestrator.clients.connection import Connection
 from tests.support.faults import delaying
 from tests.support.runs import assert_twins, callbacks
 from tests.support.server import running_server
+from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
 
 MY_BUFFER = Path(__file__).parents[2] / "examples" / "my_buffer.py"
 BUFFERS = {
@@ -67,6 +68,29 @@ def test_a_resume_from_every_step_around_an_epochs_end_reaches_the_same_end(run,
     for step in range(1, 6):
         resumed = run.resume(f"from{step}", twin, step, *flags)
         assert_twins(resumed.folder, twin.folder, 6)
+
+
+def test_a_reward_that_reads_the_step_sees_the_same_steps_after_a_resume(run, tmp_path):
+    source = """
+        def grade(completion_ids, trainer_state, **kwargs):
+            return [trainer_state.global_step + ids[0] % 7 / 10 for ids in completion_ids]
+    """
+    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"say {index}"} for index in range(12)])
+    flags = [
+        "--data",
+        data,
+        "--reward",
+        write_grader(tmp_path, source),
+        "--max-steps",
+        4,
+        "--ckpt.interval",
+        2,
+    ]
+    flags += ["--async-level", 2, "--eval.holdout", 0.3, "--eval.interval", 2]
+    twin = run("twin", *flags).succeeded()
+    assert [int(row["reward/mean"]) for row in twin.metrics if "reward/mean" in row] == [0, 1, 2, 3]
+    assert [int(row["eval/reward/mean"]) for row in twin.metrics if "eval/reward/mean" in row] == [0, 2, 4]
+    assert_twins(run.resume("resumed", twin, 2, *flags).folder, twin.folder, 4)
 
 
 @pytest.mark.parametrize("async_level", [0, 1, 2])

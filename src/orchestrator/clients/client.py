@@ -26,6 +26,7 @@ from .connection import (
 )
 from .dialects import Weights
 from .discovery import Address, describe_refusal, discover
+from .rate_limits import RateLimited, RateLimitWaiter
 from .replica import Replica, ServerUnusable, WrongWeights
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class InferenceClient:
         }
         self.replicas: list[Replica] = []
         self._slots = asyncio.Semaphore(config.max_concurrent)
+        self._rate_limit = RateLimitWaiter("The server")
         self._changed = asyncio.Event()
         self._weights: Weights | None = None
         allow_sockets(config.max_concurrent * len(addresses))
@@ -126,7 +128,11 @@ class InferenceClient:
                 prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
             )
             with nullcontext() if _route.get() else self.one_server():
-                return await self._complete(request, _route.get() or _Route())
+                route = _route.get() or _Route()
+                try:
+                    return await self._rate_limit.call(lambda: self._complete(request, route))
+                except RateLimited as error:
+                    raise RequestFailed(f"{error}, for too long to wait") from None
 
     async def _complete(self, request: Json, route: _Route) -> Completion:
         """Retry a failed request a set number of times, and absent servers for a set time."""
@@ -158,6 +164,8 @@ class InferenceClient:
             except (NoResponse, Aborted, RequestRejected) as error:
                 self._raise_if_final(replica, error)
                 if (failures := failures + 1) > self._config.max_retries:
+                    if isinstance(error, RateLimited):
+                        raise
                     raise RequestFailed(f"{error}, in {failures} tries") from None
             failed = replica
             if replica.trouble is None:

@@ -16,6 +16,7 @@ import openai
 
 from ...core.errors import RunError
 from ...core.records import Completion
+from .rate_limits import RateLimited
 
 Json = dict[str, Any]
 
@@ -43,7 +44,13 @@ class RequestRejected(Exception):
         detail = body.get("message") or body.get("detail") or error.body or ""
         # Some servers quote the key that they refuse.
         shown = "" if error.status_code in (401, 403) else " ".join(str(detail).split())[:300]
-        return cls(error.status_code, error.request.url.path, shown)
+        # OpenAI also answers 429 to an account that has no credit, which no wait cures.
+        if error.status_code != 429 or "insufficient_quota" in (error.code, error.type):
+            return cls(error.status_code, error.request.url.path, shown)
+        limited = _TooManyRequests(error.status_code, error.request.url.path, shown)
+        with suppress(ValueError):
+            limited.retry_after = float(error.response.headers.get("retry-after", ""))
+        return limited
 
     @property
     def is_about_the_key(self) -> bool:
@@ -58,7 +65,12 @@ class RequestRejected(Exception):
         return self.status >= 500 or self.status in (408, 429)
 
 
+class _TooManyRequests(RequestRejected, RateLimited):
+    pass
+
+
 def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: float) -> openai.AsyncOpenAI:
+    """Every client that rl opens comes from here."""
     return openai.AsyncOpenAI(
         base_url=base_url,
         api_key=key or "none",  # Left unset, the client would send OPENAI_API_KEY to any address.
@@ -68,8 +80,15 @@ def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: fl
             # A proxy from the environment cannot reach this machine's loopback.
             trust_env=not _is_loopback(base_url),
             verify=base_url.startswith("https:") or _spare_tls_context(),
+            event_hooks={"response": [_leave_rate_limits_to_us]},
         ),
     )
+
+
+async def _leave_rate_limits_to_us(response: Any) -> None:
+    """The client would wait inside the request's deadline, and then give up."""
+    if response.status_code == 429:
+        response.headers["x-should-retry"] = "false"
 
 
 def allow_sockets(count: int) -> None:
@@ -161,9 +180,10 @@ def _spare_tls_context() -> ssl.SSLContext:
 def _is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        address = ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return host.removesuffix(".").rpartition(".")[2] == "localhost"
+    return address.is_loopback or address.is_unspecified  # Servers print their address as 0.0.0.0.
 
 
 # Servers fill omitted fields from the model's generation config, which would change the distribution.

@@ -1,6 +1,7 @@
 """Sampling through a stock `openai` client, from a server that need not be ours."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,9 @@ import openai
 from ...core.errors import RunError
 from ...core.records import Completion, Message
 from .connection import NoRoom, RequestFailed, RequestRejected, completion_request, read_completion
+from .rate_limits import RateLimited, RateLimitWaiter
+
+logger = logging.getLogger(__name__)
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|max_model_len|too long|maximum.* length", re.IGNORECASE)
 
@@ -18,14 +22,23 @@ class Endpoint:
     """One model at one address. Retries are the client's own; `timeout` bounds a request with all of them."""
 
     def __init__(
-        self, client: openai.AsyncOpenAI, model: str, *, max_concurrent: int, timeout: float
+        self,
+        client: openai.AsyncOpenAI,
+        model: str,
+        *,
+        max_concurrent: int,
+        timeout: float,
+        limit_field: str = "max_tokens",
+        waits: bool = True,
     ) -> None:
+        """Unless it `waits`, a rate limit raises `RateLimited`, for the caller to wait out."""
         self._client = client
         self._model = model
         self._slots = asyncio.Semaphore(max_concurrent)
         self._timeout = timeout
-        self._limit_field = "max_tokens"
-        self._takes_seed = True
+        self._limit_field = limit_field
+        self._refused: set[str] = set()
+        self._rate_limit = RateLimitWaiter(str(client.base_url)) if waits else None
 
     async def complete(
         self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
@@ -39,17 +52,19 @@ class Endpoint:
         self,
         messages: Sequence[Message],
         *,
-        seed: int,
+        seed: int | None,
         temperature: float,
         max_tokens: int | None,
         top_p: float = 1.0,
     ) -> Completion:
         """A turn as text alone. Only standard fields are sent, since hosted APIs refuse any other."""
-        body: dict[str, Any] = {"messages": list(messages), "temperature": temperature}
+        body: dict[str, Any] = {"messages": list(messages)}
+        optional = {"temperature": temperature, "seed": None if seed is None else seed % 2**31}
+        body |= {
+            name: value for name, value in optional.items() if value is not None and name not in self._refused
+        }
         if top_p != 1:
             body["top_p"] = top_p
-        if self._takes_seed:
-            body["seed"] = seed % 2**31
         if max_tokens is not None:
             body[self._limit_field] = max_tokens
         try:
@@ -59,8 +74,14 @@ class Endpoint:
                 raise NoRoom(str(error)) from None
             if "max_tokens" in body and "max_completion_tokens" in str(error):
                 self._limit_field = "max_completion_tokens"
-            elif "seed" in body and "seed" in str(error):
-                self._takes_seed = False
+            elif refused := next(
+                (name for name in optional if name in body and name in str(error).lower()), None
+            ):
+                if refused == "temperature" and refused not in self._refused:
+                    logger.warning(
+                        "%s refuses temperature %g, so it samples at its own.", self._model, temperature
+                    )
+                self._refused.add(refused)
             else:
                 raise
         return await self.chat(
@@ -68,8 +89,17 @@ class Endpoint:
         )
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        async with self._slots:
+            if self._rate_limit is None:
+                return await self._post_once(path, body)
+            try:
+                return await self._rate_limit.call(lambda: self._post_once(path, body))
+            except RateLimited as error:
+                raise RequestFailed(f"{error}, for too long to wait.") from None
+
+    async def _post_once(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         try:
-            async with self._slots, asyncio.timeout(self._timeout):
+            async with asyncio.timeout(self._timeout):
                 answer = await self._client.post(path, cast_to=object, body={"model": self._model, **body})
         except (TimeoutError, openai.APITimeoutError):
             raise RequestFailed("The server did not answer in time.") from None
@@ -104,6 +134,8 @@ class _BadRequest(RequestFailed):
 
 def _status_error(error: openai.APIStatusError) -> Exception:
     refusal = RequestRejected.of(error)
+    if isinstance(refusal, RateLimited):
+        return refusal
     if refusal.is_about_the_key:
         return RunError(f"{error.request.url} refused the API key (HTTP {refusal.status}).")
     if refusal.is_about_the_route:

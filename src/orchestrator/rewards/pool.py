@@ -17,13 +17,14 @@ from ...core.concurrency import run_in_thread
 from ...core.errors import UserError
 from ...core.processes import Child
 from ...core.text import printable
+from ..clients.rate_limits import RateLimited, RateLimitWaiter
 from .functions import GraderError, GraderTimeout, Signature
 
 logger = logging.getLogger(__name__)
 
 # Loading has its own deadline, because a grader may load a reward model as it is imported.
 _LOAD_SECONDS = 600.0
-_SHARED_CALLS = 64
+SHARED_CALLS = 64
 
 _STDERR = 2
 
@@ -43,6 +44,9 @@ class WorkerPool:
         self._shared: RewardWorker | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = self._logged_traceback = self._logged_edit = False
+        self._rate_limit = RateLimitWaiter(
+            f"The reward {name}", " In a run, a rollout waits for --orchestrator.environment-timeout at most."
+        )
         first = self._start_worker()
         self._idle = [first]
         try:
@@ -56,9 +60,11 @@ class WorkerPool:
         if self._loop is not asyncio.get_running_loop():
             self._loop = asyncio.get_running_loop()
             self._own_slots = asyncio.Semaphore(self._size)
-            self._shared_slots = asyncio.Semaphore(_SHARED_CALLS)
-        reply = await self._ask_shared(request) if self.signature.is_async else None
-        return self._result(reply or await self._ask_alone(request))
+            self._shared_slots = asyncio.Semaphore(SHARED_CALLS)
+        try:
+            return await self._rate_limit.call(lambda: self._call_once(request))
+        except RateLimited as error:
+            raise GraderError(f"The reward {self._name} is at its rate limit for too long: {error}") from None
 
     def close(self) -> None:
         self._closed = True
@@ -66,6 +72,13 @@ class WorkerPool:
             worker.stop()
         for worker in self._workers:
             worker.wait()
+
+    async def _call_once(self, request: bytes) -> Any:
+        reply = await self._ask_shared(request) if self.signature.is_async else None
+        reply = reply or await self._ask_alone(request)
+        if "retry_after" in reply:
+            raise RateLimited(reply["error"], retry_after=reply["retry_after"])
+        return self._result(reply)
 
     def _load_first(self, worker: RewardWorker) -> Signature:
         try:
@@ -185,6 +198,7 @@ class RewardWorker:
                 on_output=(lambda line: sys.stderr.write(line)) if is_relayed else None,
                 pass_fds=[theirs.fileno()],
                 cwd=folder,
+                ends_strays=True,
                 env={"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", **os.environ},
             )
 

@@ -20,6 +20,7 @@ from typing import Any
 from ...core.errors import UserError, suggest
 from ...core.plugins import describe_error, load_plugin
 from ...core.processes import STOP_SIGNALS
+from ..clients.rate_limits import RateLimited
 from . import answers
 from .functions import Signature, as_json, call
 
@@ -100,6 +101,8 @@ def _success(result: Any) -> bytes:
 
 
 def _failure(error: BaseException) -> bytes:
+    if isinstance(error, RateLimited):
+        return _line({"error": str(error), "retry_after": error.retry_after})
     summary = str(error) if isinstance(error, UserError) else describe_error(error)
     return _line({"error": summary[:2000], "traceback": "".join(traceback.format_exception(error))[-20_000:]})
 

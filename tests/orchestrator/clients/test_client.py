@@ -73,6 +73,17 @@ def test_each_group_goes_to_one_server_and_the_servers_share_the_groups(start, s
     assert (len(first), len(second), first & second) == (3, 3, set())
 
 
+def test_a_rate_limit_is_waited_out_whatever_the_number_of_retries(start, scenario):
+    server, limits = start(), [(429, {"error": {"message": "Slow down."}})] * 2
+    answer = server.complete
+
+    async def play(client):
+        server.complete = lambda body: limits.pop() if limits else answer(body)
+        assert (await ask(client)).token_ids and not limits
+
+    scenario(play, server, max_retries=0)
+
+
 def test_a_failed_servers_work_moves_and_it_returns_with_the_current_weights(start, scenario, tiny_model):
     failing, steady = start(), start()
 

@@ -1,5 +1,7 @@
 import json
+import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -16,6 +18,12 @@ class Parrot(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         case, key = json.loads(request["messages"][1]["content"]), self.headers["Authorization"]
         self.server.seen.append((key, request["messages"][0]["content"], case))
+        if refusal := self.server.refuse(request):
+            self.send_response(refusal[0])
+            self.send_header("Retry-After", self.server.retry_after)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": refusal[1]}).encode())
+            return
         refused = case["response"] == "refuse"
         choice = {"message": {"content": case["response"]}, "finish_reason": "stop"}
         self.send_response(401 if refused else 200)
@@ -32,7 +40,7 @@ class Parrot(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
-        server.seen = []
+        server.seen, server.refuse, server.retry_after = [], lambda request: None, "1"
         server.reward = {
             "type": "judge",
             "base_url": f"http://127.0.0.1:{server.server_port}/v1",
@@ -70,6 +78,39 @@ def test_no_key_is_sent_but_the_one_that_is_named(server, monkeypatch):
     assert server.seen[0][0] == "Bearer none"
     with pytest.raises(UserError, match="is not set"):
         open_rubric({**server.reward, "api_key_var": "NO_SUCH_VARIABLE"})
+
+
+def test_a_model_that_refuses_temperature_is_asked_without_it(server):
+    server.refuse = lambda request: (
+        "temperature" in request and (400, {"message": "Unsupported: 'temperature'"})
+    )
+    with open_rubric(server.reward) as rubric:
+        assert grade(rubric, "SCORE: 5") + grade(rubric, "SCORE: 6") == [0.5, 0.6]
+    assert len(server.seen) == 3
+
+
+def test_a_rate_limit_that_outlasts_the_timeout_is_waited_out(server, caplog):
+    with open_rubric(server.reward, timeout=2) as rubric:
+        until, server.retry_after = time.monotonic() + 2.5, "3"
+        server.refuse = lambda request: time.monotonic() < until and (429, {"message": "Slow down"})
+        assert grade(rubric, "SCORE: 5", "SCORE: 6") == [0.5, 0.6]
+        assert len(server.seen) == 4 and caplog.text.count("at its rate limit") == 1
+
+        server.refuse = lambda request: (429, {"message": "Pay first", "code": "insufficient_quota"})
+        assert "Pay first" in grade(rubric, "SCORE: 5")[0]
+        server.refuse, server.retry_after = lambda request: (429, {"message": "Tomorrow"}), "86400"
+        assert "Tomorrow" in grade(rubric, "SCORE: 5")[0]
+
+
+def test_a_judge_on_loopback_is_reached_without_the_proxy(server, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("HTTP_PROXY", "http_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        with open_rubric(server.reward) as rubric:
+            assert grade(rubric, "SCORE: 5") == [0.5]
 
 
 @pytest.mark.parametrize("reward", ["judge", {"type": "judge", "model": "parrot"}])

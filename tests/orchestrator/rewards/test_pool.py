@@ -17,9 +17,10 @@ import os, pathlib, re, subprocess, sys
 def grade(completion):
     print("noise")
     if completion == "spin":
-        child = subprocess.Popen(["sleep", "100"])
+        child = subprocess.Popen(["sleep", "100"], process_group=0)
+        orphan = subprocess.getoutput("env -i setsid sleep 100 >/dev/null 2>&1 & echo $!")
         draft = pathlib.Path(__file__).with_name("draft")
-        draft.write_text(f"{os.getpid()} {child.pid}")
+        draft.write_text(f"{os.getpid()} {child.pid} {orphan}")
         draft.rename(draft.with_name("pids"))
         re.match("(a+)+b", "a" * 100)  # It never lets go of the GIL.
     if completion == "crash":
@@ -59,6 +60,20 @@ def test_a_spinning_call_is_stopped_and_harms_no_other(tmp_path, kind):
         assert grade(rubric, "4") == [4]
 
 
+def test_stopping_one_worker_spares_the_programs_of_another(tmp_path):
+    source = """
+        import subprocess
+        def grade(): return subprocess.Popen(["sleep", "100"], start_new_session=True).pid
+    """
+    with open_rubric(write_grader(tmp_path, source)) as staying:
+        (spared,) = grade(staying, "")
+        with open_rubric(write_grader(tmp_path, source)) as leaving:
+            (ended,) = grade(leaving, "")
+        wait_until(lambda: is_gone(ended))
+        assert not is_gone(spared)
+    wait_until(lambda: is_gone(spared))
+
+
 def test_the_loop_runs_during_a_call_and_can_cancel_it(tmp_path):
     async def cancel_while_spinning(rubric):
         call = asyncio.create_task(rubric.score([Attempt("Why?", "spin")]))
@@ -76,7 +91,7 @@ def test_the_loop_runs_during_a_call_and_can_cancel_it(tmp_path):
 def test_a_crash_fails_one_call_and_the_first_traceback_is_logged(tmp_path, kind, caplog, capfd):
     with open_rubric(write_grader(tmp_path, UNRULY.replace("def", kind)), workers=1) as rubric:
         raised, crashed, exited, fine = grade(rubric, "oops", "crash", "exit", "1")
-    assert "ValueError" in raised and "grader.py, line 16" in raised
+    assert "ValueError" in raised and "grader.py, line 17" in raised
     assert "signal 9" in crashed and "SystemExit" in exited and fine == 1
     assert caplog.text.count("Traceback") == 1 and "float(completion)" in caplog.text
     assert capfd.readouterr().out == ""
