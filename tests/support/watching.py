@@ -87,4 +87,5 @@ def write_regraded_run(folder, old=7, new=2**63):
 
 
 def write_rows(path, rows):
+    path.parent.mkdir(exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

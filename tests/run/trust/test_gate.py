@@ -176,6 +176,17 @@ def test_an_unlisted_link_to_a_private_file_is_refused_by_every_command(line):
     assert_refused(line, "notes.txt")
 
 
+@pytest.mark.parametrize("target", ["private.jsonl", "tiny"])
+def test_a_link_in_a_final_model_is_not_copied_into_an_export(target):
+    shutil.move(SAVED / "model", "theirs/model")
+    shutil.rmtree("theirs/checkpoints")
+    Path("theirs/model/notes").symlink_to(Path(target).resolve())
+    assert_refused("ckpt export theirs out --keep-adapter", "notes")
+    Path("theirs/model/notes").unlink()
+    command("ckpt export theirs out --keep-adapter").succeeded()
+    assert Path("out/adapter_model.safetensors").is_file()
+
+
 @pytest.mark.parametrize(
     "name", ["metrics.jsonl", "logs/rl.log", ".config.toml.partial", "rollouts/step_1.jsonl"]
 )
