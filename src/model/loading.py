@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from ..core.errors import UserError, first_line
@@ -30,6 +30,20 @@ def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
         mapped = not parameter.untyped_storage().resizable()
         parameter.data = parameter.data.to(device, copy=mapped)
     torch.nn.Module.to(model, device).eval()
+    return model
+
+
+def empty_model(path: Path) -> PreTrainedModel:
+    """The model in `path` from its config alone: its weights have shapes, and take no memory."""
+    path = adapter_base(path).path if is_adapter(path) else path
+    try:
+        with quiet_transformers(), torch.device("meta"):
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False, local_files_only=True)
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+    except Exception as error:
+        raise UserError(f"Cannot load {path} as a causal language model: {first_line(error)}") from error
     return model
 
 

@@ -35,6 +35,7 @@ from ..orchestrator.reporting import Reporter
 from ..orchestrator.rollouts.sampler import RoutedSampler
 from ..trainer.trainer import Trainer
 from .checks import check_server_kinds
+from .config import RunConfig
 from .cores import Threads
 from .display import Display
 from .folder import RunFolder
@@ -57,6 +58,8 @@ class _Servers:
 @dataclass(frozen=True)
 class Builder:
     plan: LaunchPlan
+    settled: RunConfig
+    """The plan's config, with the launch's choices in it."""
     folder: RunFolder
     source: ModelSource
     threads: Threads
@@ -143,7 +146,7 @@ class Builder:
     def _trainer(self) -> Trainer:
         self.display.show_activity("Loading the model")
         torch.set_num_threads(self.threads.trainer)
-        return self.ranks.trainer(self.plan.config, self.source, self.threads.trainer, self.folder.scratch)
+        return self.ranks.trainer(self.settled, self.source, self.threads.trainer, self.folder.scratch)
 
     async def _sampling(self, task: Task, tokenizer: ChatTokenizer) -> _Servers | None:
         if self.serving is None:
@@ -186,9 +189,10 @@ class Builder:
     def _takes_turns(self) -> bool:
         """Whether the trainer and the server use the same cores and memory, one after the other."""
         config = self.plan.config
-        is_embedded = bool(self.serving and self.serving.processes) and config.inference.engine == "embedded"
         overlaps = config.is_streaming or config.batches_ahead > 0
-        return is_embedded and not overlaps and pick_device(config.trainer.device).type == "cpu"
+        return (
+            config.has_embedded_server and not overlaps and pick_device(config.trainer.device).type == "cpu"
+        )
 
     def _buffer(self, task: Task, origin: Origin) -> Buffer:
         config = self.plan.config

@@ -78,6 +78,11 @@ class RunConfig(Config):
         return not self.is_offline or self.orchestrator.eval is not None
 
     @property
+    def has_embedded_server(self) -> bool:
+        is_own = self.needs_server and not self.orchestrator.client.base_url
+        return is_own and self.inference.engine == "embedded"
+
+    @property
     def is_streaming(self) -> bool:
         return self.orchestrator.schedule == "streaming"
 

@@ -1,11 +1,13 @@
 """One launch of a run, from its plan to its exit status. Nothing heavy loads until it must."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from ..core.memory import collector_paused, tune_memory
+from ..server.config import InferenceConfig
 from .checks import check_plan
 from .cores import share_cores
 from .display import Display, WatchRun
@@ -46,17 +48,22 @@ def launch(
         source = starting_model(plan, folder.scratch)
         threads = share_cores(plan.config)
         ranks.start(plan.config.trainer.workers)
-        serving = None
+        serving, inference = None, Future[InferenceConfig]()
         if plan.config.needs_server:
-            serving = cleanup.enter_context(start_serving(plan.config, source, threads.server))
+            serving = cleanup.enter_context(
+                start_serving(plan.config, source, threads.server, settled=inference)
+            )
             signals.before_quitting = serving.stop
 
         # Only now, so that the server's imports and ours run side by side.
         with collector_paused():
             from .build import Builder
+            from .memory.choose import settle
             from .session import Session
 
-        builder = Builder(plan, folder, source, threads, serving, ranks, display)
+            settled = settle(plan, source)
+        inference.set_result(settled.inference)
+        builder = Builder(plan, settled, folder, source, threads, serving, ranks, display)
         ranks.status = Session(builder, inputs, signals, watch).run()
     return ranks.status
 

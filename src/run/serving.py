@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from ..core.errors import RunError, UserError
 from ..model.source import ModelSource
 from ..orchestrator.clients.config import ClientConfig
+from ..server.config import InferenceConfig
 from ..server.process import ServerProcess, embedded_program
 from ..server.vllm import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
 from .config import RunConfig
@@ -76,8 +78,14 @@ def check_serving(config: RunConfig) -> None:
 
 @contextmanager
 def start_serving(
-    config: RunConfig, source: ModelSource, threads: int | None, *, trains: bool = True
+    config: RunConfig,
+    source: ModelSource,
+    threads: int | None,
+    *,
+    trains: bool = True,
+    settled: Future[InferenceConfig] | None = None,
 ) -> Iterator[Serving]:
+    """Given `settled`, the embedded server does its imports, and then waits for the launch's choices."""
     client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
@@ -92,7 +100,7 @@ def start_serving(
         programs, patience = vllm_programs(source, inference, _adapters(config)), client.connect_timeout
         logger.info("Starting vLLM, which may take minutes.")
     else:
-        programs = [embedded_program(source, inference)]
+        programs = [embedded_program(source, inference, settled)]
     with ExitStack() as cleanup:
         processes = []
         for program in programs:

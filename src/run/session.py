@@ -21,6 +21,7 @@ from .dump import saved_table, to_toml
 from .lineage import read_lineage
 from .ranks import count_workers
 from .resume.changes import announce, find_changes
+from .resume.choices import choices_in
 from .resume.inputs import Inputs
 from .resume.record import LaunchRecord, describe_machine, read_sources
 from .signals import StopSignals
@@ -58,6 +59,8 @@ class Session:
             earlier_stages=saved.earlier_stages if saved else read_lineage(self.builder.source.path),
             sources=read_sources(self.plan.config, self.builder.source.pin),
             machine=describe_machine(self.builder.threads, count_workers(self.plan.config)[0]),
+            # The server's are kept through a launch that samples elsewhere.
+            choices=(self.plan.resume.choices if self.plan.resume else {}) | choices_in(self.builder.settled),
         )
 
     def _take_folder(self, record: LaunchRecord) -> None:

@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from ..core.config import Config
 
+CHOSEN_KEYS = ("dtype",)
+"""What a run chooses for its embedded server, where the user has set nothing."""
+
 
 class InferenceConfig(Config):
     device: str = Field(

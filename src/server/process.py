@@ -1,16 +1,21 @@
 """Starts a server as a child process, and keeps it running."""
 
 import http.client
+import json
 import logging
 import os
 import secrets
 import socket
+import subprocess
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +23,7 @@ from ..core.concurrency import run_in_thread
 from ..core.memory import collector_paused, tune_memory
 from ..core.processes import Child
 from ..model.source import ModelSource
-from .config import InferenceConfig
+from .config import CHOSEN_KEYS, InferenceConfig
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +44,13 @@ class Program:
     environment: Mapping[str, str] = field(repr=False)
     listener: socket.socket | None = None
     """If the socket is ours, requests wait in its backlog while the server starts or restarts."""
+    settled: Future[InferenceConfig] | None = None
+    """Its settings once the launch has chosen the open ones. They go to its standard input."""
 
 
-def embedded_program(source: ModelSource, config: InferenceConfig) -> Program:
+def embedded_program(
+    source: ModelSource, config: InferenceConfig, settled: Future[InferenceConfig] | None = None
+) -> Program:
     listener, token = socket.create_server((HOST, 0), backlog=4096), secrets.token_urlsafe(32)
     arguments = {
         "descriptor": listener.fileno(),
@@ -52,7 +61,7 @@ def embedded_program(source: ModelSource, config: InferenceConfig) -> Program:
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if config.threads else ()
     environment = dict.fromkeys(names, str(config.threads))
     port = listener.getsockname()[1]
-    return Program(port, token, f"{__name__}:serve_embedded", arguments, environment, listener)
+    return Program(port, token, f"{__name__}:serve_embedded", arguments, environment, listener, settled)
 
 
 def serve_embedded(descriptor: int, token: str, source: dict[str, Any], config: dict[str, Any]) -> None:
@@ -64,8 +73,15 @@ def serve_embedded(descriptor: int, token: str, source: dict[str, Any], config: 
         from .app import create_app, serve
 
     model = ModelSource(**{**source, "path": Path(source["path"])})
+    config |= json.loads(sys.stdin.readline() or "{}")
     app = create_app(model, InferenceConfig.model_validate(config), token=token)
     serve(app, socket.socket(fileno=descriptor), handle_signals=False)
+
+
+def _send_settings(child: Child, settled: Future[InferenceConfig]) -> None:
+    assert child.process.stdin is not None
+    with suppress(OSError), child.process.stdin as pipe:  # It may have died, which its supervisor sees.
+        pipe.write(settled.result().model_dump_json(include=set(CHOSEN_KEYS)).encode() + b"\n")
 
 
 class ServerProcess:
@@ -97,14 +113,17 @@ class ServerProcess:
 
     def _spawn(self) -> None:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-        listener = self._program.listener
+        listener, settled = self._program.listener, self._program.settled
         self._child = Child(
             self._program.entry,
             self._program.arguments,
             on_output=self._note_output,
             pass_fds=[listener.fileno()] if listener else [],
             env={**inherited, **self._program.environment},
+            stdin=subprocess.PIPE if settled else subprocess.DEVNULL,
         )
+        if settled:
+            settled.add_done_callback(partial(_send_settings, self._child))
         logger.debug("The server is process %d, at %s.", self._child.process.pid, self.base_url)
 
     def _note_output(self, line: str) -> None:

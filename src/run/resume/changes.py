@@ -11,6 +11,7 @@ from ...orchestrator.environments.config import BUILT_IN_ENVIRONMENTS
 from ...trainer.config import learning_rate
 from ..config import RunConfig
 from ..dump import saved_table
+from .choices import with_choices
 from .plan import LaunchPlan, Resume
 from .record import LaunchRecord, read_sources
 from .sources import MODEL_KEY
@@ -62,7 +63,11 @@ def refuse_what_cannot_work(plan: LaunchPlan, resume: Resume) -> None:
 
 
 def find_changes(config: RunConfig, record: LaunchRecord, resume: Resume) -> list[Change]:
-    before, after = dict(_flat(saved_table(resume.saved_config))), dict(_flat(saved_table(config)))
+    # A setting that is left open has what was in effect, so neither spelling it out nor dropping it counts.
+    before, after = (
+        dict(_flat(saved_table(with_choices(each, (record.choices or {}) | resume.choices))))
+        for each in (resume.saved_config, config)
+    )
     changes = [
         Change(key, before.get(key), after.get(key))
         for key in {**before, **after}

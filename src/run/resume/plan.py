@@ -14,6 +14,7 @@ from ...model.source import ModelSource, resolve_model
 from ...orchestrator.checkpoint.config import CheckpointConfig
 from ...orchestrator.checkpoint.store import Checkpoint
 from ..config import RunConfig
+from .choices import Choices, choices_in
 from .record import LaunchRecord
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,19 @@ class Resume:
     @cached_property
     def record(self) -> LaunchRecord:
         return LaunchRecord.of(self.checkpoint)
+
+    @cached_property
+    def choices(self) -> Choices:
+        if self.record.choices is not None:
+            return self.record.choices
+        # Before launches chose, the sampler had only float32, and so had the trainer on a CPU.
+        machine = self.record.machine
+        had_no_gpu = machine.get("GPU") == "none" or machine.get("torch", "").endswith("+cpu")
+        on_cpu = had_no_gpu or self.saved_config.trainer.device == "cpu"
+        implied: Choices = {"inference.dtype": "float32"}
+        if on_cpu:
+            implied["trainer.dtype"] = "float32"
+        return implied | choices_in(self.saved_config)
 
 
 @dataclass(frozen=True)

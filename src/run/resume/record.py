@@ -18,6 +18,7 @@ from ..config import RunConfig
 from ..cores import Threads
 from ..dump import saved_table, to_toml
 from ..lineage import Stage, write_lineage
+from .choices import Choices
 from .sources import MODEL_KEY, digest, source_file, texts
 
 PART = "launch"
@@ -40,6 +41,8 @@ class LaunchRecord(BaseModel):
     """What else the bits depend on."""
     date: datetime.date | None = None
     """The day that the run began, which is today for its chat template."""
+    choices: Choices | None = None
+    """The settings that a launch may choose, as they were in effect. Release bd49dfd has none."""
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "LaunchRecord":

@@ -1,0 +1,40 @@
+"""Settings that a launch chooses where the user has set nothing, and that every resume then keeps.
+
+A run's config.toml stays as the user gave it, so that a new run made from it chooses for its own machine.
+"""
+
+from typing import Any
+
+from ...server.config import CHOSEN_KEYS
+from ..config import RunConfig
+
+Choices = dict[str, str | bool | int | float]
+"""By key, such as `trainer.dtype`."""
+
+_TRAINER_KEYS = ("trainer.dtype",)
+_SERVER_KEYS = tuple(f"inference.{name}" for name in CHOSEN_KEYS)
+_UNSET = (None, "auto")
+
+
+def choices_in(config: RunConfig) -> Choices:
+    """What is settled, whether by the user or by a launch."""
+    keys = _TRAINER_KEYS + (_SERVER_KEYS if config.has_embedded_server else ())
+    return {key: value for key in keys if (value := _get(config, key)) not in _UNSET}
+
+
+def with_choices(config: RunConfig, choices: Choices) -> RunConfig:
+    """`config`, with `choices` wherever it leaves a setting open."""
+    if config.trainer.dtype == "float32":
+        # A sampler in bfloat16 would bring back the rounding that the user asked to be rid of.
+        choices = {**choices, "inference.dtype": "float32"}
+    for key in _TRAINER_KEYS + _SERVER_KEYS:
+        if key in choices and _get(config, key) in _UNSET:
+            table, name = key.split(".")
+            settings = getattr(config, table).model_copy(update={name: choices[key]})
+            config = config.model_copy(update={table: settings})
+    return config
+
+
+def _get(config: RunConfig, key: str) -> Any:
+    table, name = key.split(".")
+    return getattr(getattr(config, table), name)
