@@ -43,6 +43,11 @@ def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Queue a copy to the device. An ordinary one would wait for all the work that is ahead of it."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
 def describe_shortage(error: torch.OutOfMemoryError) -> str:
     """The figures in torch's message, without its paragraph on the allocator."""
     figures = re.search(

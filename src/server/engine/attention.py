@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -167,7 +167,13 @@ def _weighted_sums(store: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     return F.embedding_bag(rows, store.flatten(0, 2), per_sample_weights=weights, mode="sum")
 
 
-current_pass: ContextVar[Pass] = ContextVar("current_pass")
+class Attention(Protocol):
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+    ) -> Tensor: ...
+
+
+current_pass: ContextVar[Attention] = ContextVar("current_pass")
 
 
 @dataclass(frozen=True)

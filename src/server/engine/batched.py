@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from ...model.loading import quiet_transformers
 from ...model.weights import named_weights
-from .attention import IMPLEMENTATION, BlockStore, Pass, current_pass
-from .layers import make_invariant
+from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
+from .layers import Linear, make_invariant
 from .prefixes import Fork, Node, PrefixTree
 from .runner import Context, Prediction
 
@@ -27,27 +27,42 @@ class BlockModel:
         self._device = model.device
         with quiet_transformers():
             model.set_attn_implementation(IMPLEMENTATION)
-        self._linears = make_invariant(model)
+        self._linears = self._swap_layers(model)
         self._model = model
+
+    def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
+        return make_invariant(model)
+
+    def new_store(self, blocks: int) -> BlockStore:
+        return BlockStore(blocks)
+
+    def is_full(self, tokens: int, keys: int) -> bool:
+        """Whether a pass with this many tokens, which attend to this many keys in all, takes no more."""
+        return tokens >= _PASS_TOKENS or keys >= _PASS_KEYS
 
     def run(
         self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
     ) -> Tensor:
         """Store the keys and values of `nodes`, and return the logits after those at the `wanted` rows."""
-        tokens = torch.tensor([[node.token for node in nodes]], device=self._device)
-        reset = current_pass.set(Pass(store, nodes, forks, self._device))
+        tokens = torch.tensor([node.token for node in nodes], device=self._device)
+        positions = torch.tensor([node.position for node in nodes], device=self._device)
+        rows = torch.tensor(wanted or [0], device=self._device)
+        return self._forward(Pass(store, nodes, forks, self._device), tokens, positions, rows)[: len(wanted)]
+
+    def _forward(self, attention: Attention, tokens: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+        reset = current_pass.set(attention)
         try:
             logits: Tensor = self._model(
-                input_ids=tokens,
-                position_ids=torch.tensor([[node.position for node in nodes]], device=self._device),
+                input_ids=tokens[None],
+                position_ids=positions[None],
                 # Without a mask, transformers would take the row for several packed sequences.
-                attention_mask=torch.ones_like(tokens),
+                attention_mask=torch.ones_like(tokens[None]),
                 use_cache=False,
-                logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+                logits_to_keep=wanted,
             ).logits
         finally:
             current_pass.reset(reset)
-        return logits[0, : len(wanted)].cpu()
+        return logits[0]
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, tensor in named_weights(self._model).items():
@@ -63,14 +78,15 @@ class BlockModel:
 class _Schedule:
     """The tokens of the next pass, and who waits for the logits after which."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: BlockModel) -> None:
+        self._model = model
         self.rows: dict[Node, int] = {}
         self.waiting: dict[Node, list[Context]] = {}
         self._keys = 0
 
     @property
     def full(self) -> bool:
-        return len(self.rows) >= _PASS_TOKENS or self._keys >= _PASS_KEYS
+        return self._model.is_full(len(self.rows), self._keys)
 
     def add(self, node: Node) -> None:
         if node not in self.rows:
@@ -83,7 +99,7 @@ class BatchedRunner:
 
     def __init__(self, model: BlockModel, blocks: int) -> None:
         self._model = model
-        self._store = BlockStore(blocks)
+        self._store = model.new_store(blocks)
         self._clear()
         self.tokens_computed = 0
 
@@ -119,7 +135,7 @@ class BatchedRunner:
         self._model.load(weights)
 
     def release(self) -> None:
-        self._store = BlockStore(self._store.blocks)
+        self._store = self._model.new_store(self._store.blocks)
         self._clear()
         self._model.release()
 
@@ -130,7 +146,7 @@ class BatchedRunner:
         self._logits: OrderedDict[Node, Tensor] = OrderedDict()
 
     def _plan(self, contexts: Sequence[Context]) -> _Schedule:
-        plan = _Schedule()
+        plan = _Schedule(self._model)
         later = list(reversed(contexts))
         while later and not plan.full:
             context = later.pop()

@@ -17,7 +17,7 @@ from ..config import InferenceConfig
 from ..errors import ApiError
 from .generation import Generation
 from .runner import Context, Prediction
-from .sampling import Distribution, SamplingParams
+from .sampling import Token, draw_tokens
 from .scheduler import Choice, Command, Job, Scheduler
 from .startup import LoadedModel, load_runner
 
@@ -182,23 +182,18 @@ class Engine:
             self._sample(runner.predict(list(self._running)))
 
     def _sample(self, predictions: list[Prediction]) -> None:
-        for prediction in predictions:
-            distributions: dict[SamplingParams, Distribution] = {}
-            for context in prediction.contexts:
-                choice, generation = self._running[context]
-                sampling = generation.order.sampling
-                try:
-                    if sampling not in distributions:
-                        distributions[sampling] = Distribution(prediction.logits, sampling)
-                except FloatingPointError as error:
-                    choice.job.fail(ApiError(500, str(error)))
-                if choice.job.cancelled.is_set():
-                    self._end(context)
-                else:
-                    self._advance(choice.job, generation, distributions[sampling])
+        waiting = [(*self._running[context], each) for each in predictions for context in each.contexts]
+        tokens = draw_tokens([generation.next_draw(each.logits) for _, generation, each in waiting])
+        for (choice, generation, _), token in zip(waiting, tokens, strict=True):
+            if token is None:
+                choice.job.fail(ApiError(500, "The model gave logits that are not finite."))
+            if token is None or choice.job.cancelled.is_set():
+                self._end(generation.context)
+            else:
+                self._advance(choice.job, generation, token)
 
-    def _advance(self, job: Job, generation: Generation, distribution: Distribution) -> None:
-        generation.advance(distribution)
+    def _advance(self, job: Job, generation: Generation, token: Token) -> None:
+        generation.advance(token)
         if generation.finish_reason:
             self._end(generation.context)
         if generation.finish_reason or job.stream:

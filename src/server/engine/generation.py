@@ -4,9 +4,11 @@ import random
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torch import Tensor
+
 from ...model.tokenizer import ChatTokenizer
 from .runner import Context
-from .sampling import Distribution, SamplingParams, Token
+from .sampling import Draw, SamplingParams, Token
 
 FinishReason = Literal["stop", "length"]
 
@@ -50,8 +52,11 @@ class Generation:
         self._tokens: list[Token] = []
         self._text = ""
 
-    def advance(self, distribution: Distribution) -> None:
-        token = distribution.draw(self._random.random())
+    def next_draw(self, logits: Tensor) -> Draw:
+        """Uses up a random number, so `advance` must follow."""
+        return Draw(logits, self.order.sampling, self._random.random())
+
+    def advance(self, token: Token) -> None:
         self._tokens.append(token)
         self.context.tokens.append(token.id)
         if token.id in self.order.end_tokens:

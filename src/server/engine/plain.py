@@ -49,7 +49,7 @@ class PlainRunner:
         self.tokens_computed += len(tokens)
         if self._carry_state:
             self._state = next(({name: output[name]} for name in _STATE_NAMES if name in output), {})
-        return [Prediction(output.logits[0, -1].cpu(), [context])]
+        return [Prediction(output.logits[0, -1], [context])]
 
     def forget(self, context: Context) -> None:
         if context is self._context:

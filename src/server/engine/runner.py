@@ -16,7 +16,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Prediction:
-    """The logits of the next token, on the CPU, for contexts whose tokens are equal."""
+    """The logits of the next token, on the model's device, for contexts whose tokens are equal."""
 
     logits: Tensor
     contexts: list[Context]

@@ -14,7 +14,6 @@ from ...model.devices import must_fit, pick_device
 from ...model.loading import load_model
 from ...model.weights import WeightLayout, WeightReader
 from ..config import InferenceConfig
-from .attention import BlockStore
 from .batched import BatchedRunner, BlockModel
 from .plain import PlainRunner
 from .prefixes import BLOCK_SIZE, Block, Node
@@ -48,7 +47,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     reader = WeightReader(WeightLayout.of(model))
     vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
     tokens = [(vocabulary // 3 + 37 * index) % vocabulary for index in range(min(_TRIAL_LENGTH, length))]
-    expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0].cpu()
+    expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0]
     if not expected.isfinite().any(-1).all() or expected.isnan().any():
         raise UserError(f"The model in {path} gives logits that are not numbers: its weights are damaged.")
     try:
@@ -77,7 +76,7 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
 
 def _try_batching(model: BlockModel, tokens: list[int], expected: Tensor, length: int) -> int:
     """Raise unless the model is right, and gives the same bits in a crowd. Returns the bytes of a block."""
-    store = BlockStore(3)
+    store = model.new_store(3)
     ours, theirs = _chain(tokens, 0), _chain(tokens[::-1] * 3, 1)[:length]
     # A token at the last position exposes rotary embeddings that change with the longest sequence.
     far = Node(tokens[0], length - 1, Block((2,)))

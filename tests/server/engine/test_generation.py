@@ -1,11 +1,10 @@
 import pytest
-import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from rl.model.tokenizer import ChatTokenizer
 from rl.server.engine.generation import Generation, SequenceRequest
-from rl.server.engine.sampling import Distribution, SamplingParams
+from rl.server.engine.sampling import Token
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +15,7 @@ def tokenizer(tiny_model):
 def chunks(tokenizer, ids, stream, prompt=(1,), **order):
     generation, found = Generation(0, SequenceRequest(prompt, 0, len(ids), **order), tokenizer), []
     for token in ids:
-        generation.advance(Distribution(torch.eye(258)[token], SamplingParams(temperature=0)))
+        generation.advance(Token(token, 0.0))
         if stream or generation.finish_reason:
             found.append(generation.take_chunk(None))
         if generation.finish_reason:
