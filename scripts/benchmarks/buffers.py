@@ -18,11 +18,10 @@ from rl.buffers.base import Buffer
 from rl.buffers.config import BUILT_IN_BUFFERS, BufferConfig
 from rl.buffers.factory import build_buffer
 from rl.buffers.history import History
-from rl.buffers.storage.writing import Rows, buffer_rows, number_column, write_folder
+from rl.buffers.storage.writing import ExportedRows, buffer_rows, number_column, write_folder
 from rl.core.records import Group, Origin, Problem, Rollout
 from rl.core.stateful import Slot
-from rl.data.ids import problem_ids
-from rl.data.problems import ProblemSet
+from rl.data.problems import Catalog, ProblemSet
 
 SMALL, LARGE = 100_000, 1_000_000
 GROUPS, ROLLOUTS = 32, 8
@@ -107,7 +106,7 @@ def make_problems(size: int, folder: Path, chat: bool = False) -> Dataset:
         prompts = pc.binary_join_element_wise(opening, prompts, '"}]', "").cast(pa.json_())
     rates = np.random.default_rng(0).choice([0.0, 0.3, 0.5, 0.7, 1.0], size)
     table = pa.table({"prompt": prompts, "answer": numbers, "rate": rates})
-    return on_disk(Rows.whole(Dataset(table, fingerprint="benchmark")), folder)
+    return on_disk(ExportedRows.whole(Dataset(table, fingerprint="benchmark")), folder)
 
 
 def with_history(dataset: Dataset, folder: Path) -> Dataset:
@@ -116,11 +115,11 @@ def with_history(dataset: Dataset, folder: Path) -> Dataset:
     history.recent[:] = np.random.default_rng(0).random(history.recent.shape)
     history.attempts[:] = history.kept[:] = history.recent.shape[1]
     history.mean[:] = history.recent.mean(axis=1)
-    ids, metadata = problem_ids(dataset).combine_chunks(), number_column("spread", history.mean / 2)
-    return on_disk(buffer_rows(dataset, Rows.whole(dataset).names, ids, history, metadata, [])[0], folder)
+    catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column("spread", history.mean / 2)
+    return on_disk(buffer_rows(catalog, history, metadata, [])[0], folder)
 
 
-def on_disk(rows: Rows, folder: Path) -> Dataset:
+def on_disk(rows: ExportedRows, folder: Path) -> Dataset:
     write_folder(rows, folder)
     return Dataset.load_from_disk(str(folder))
 

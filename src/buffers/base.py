@@ -22,11 +22,10 @@ from ..core.errors import UserError
 from ..core.records import Dropped, Group, Origin, Problem
 from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
-from ..data.history_columns import history_columns
 from ..data.problems import Catalog, ProblemSet
 from .deck import Deck, DeckState, next_turn
 from .history import History
-from .storage.reading import Marks, read_groups, read_history, require_history
+from .storage.reading import Marks, read_groups, read_history, require_history, scored_by_another
 from .storage.writing import buffer_rows, write_folder
 
 log = logging.getLogger(__name__)
@@ -130,10 +129,9 @@ class Buffer:
         size = len(self._catalog)
         if stored is None:
             self._begin(History.blank(size), Marks.blank(size), DeckState.fresh(size))
-            _note_ignored_history(problems.dataset)
         else:
             require_history(problems.dataset, "Leave out --no-buffer.from-scratch to start without one.")
-            self._begin(*read_history(problems.dataset), DeckState.fresh(size))
+            self._begin_from_dataset(DeckState.fresh(size))
             self._adopt_groups(stored)
         # With the history in the seed, a later stage does not open with the draws of the one before.
         self.rng = random.Random(derive_seed(seed, "buffer", int(self._history.attempts.sum())))
@@ -216,10 +214,7 @@ class Buffer:
         )
 
         def write(slot: Slot) -> None:
-            cells = metadata(history)
-            rows, names = buffer_rows(
-                catalog.dataset, catalog.user_names, catalog.ids, history, cells, held, past
-            )
+            rows, names = buffer_rows(catalog, history, metadata(history), held, past)
             write_folder(rows, slot.root / "buffer")
             replace(saved, user_names=names).write(deck, slot)
 
@@ -230,7 +225,7 @@ class Buffer:
         dataset = Dataset.load_from_disk(str((slot.root / "buffer").absolute()), keep_in_memory=False)
         self.state = self._own_state(saved)
         self._catalog = Catalog(replace(self._catalog.problems, dataset=dataset), saved.user_names)
-        self._begin(*read_history(dataset), deck)
+        self._begin_from_dataset(deck)
         version, words, gauss = saved.generator
         self.rng.setstate((version, tuple(words), gauss))
         self._tallies = saved.tallies
@@ -262,6 +257,20 @@ class Buffer:
         self._tried = int(np.count_nonzero(history.attempts))
         piles = self._catalog.environment_of * self._pools + self._assign_pools(marks)
         self._deck = Deck(piles, len(self._catalog.environments) * self._pools, deck)
+
+    def _begin_from_dataset(self, deck: DeckState) -> None:
+        outdated = self._outdated()
+        self._begin(*read_history(self._catalog.dataset, forget=outdated), deck)
+        if outdated.any():
+            log.warning(
+                "Another grader scored %s of the problems, so they count as never tried. "
+                "If its scores still hold, pass --orchestrator.keep-scores.",
+                f"{outdated.sum():,}",
+            )
+
+    def _outdated(self) -> NDArray[np.bool_]:
+        catalog = self._catalog
+        return scored_by_another(catalog.dataset, catalog.graders()) & (not catalog.problems.keeps_scores)
 
     def _draw(self) -> int:
         catalog = self._catalog
@@ -312,7 +321,11 @@ class Buffer:
         self._past = [by_age[key] for key in sorted(by_age)]
 
     def _stored_past(self) -> list[Group]:
-        return [g for _, g in read_groups(self._catalog.dataset, self._catalog.ids, trained=True) if g]
+        stored, outdated = (
+            read_groups(self._catalog.dataset, self._catalog.ids, trained=True),
+            self._outdated(),
+        )
+        return [group for row, group in stored if group and not outdated[row]]
 
     def _adopt_groups(self, origin: Origin) -> None:
         past = {group.draw: group for group in reversed(self._stored_past()) if _fits(group.origin, origin)}
@@ -348,11 +361,3 @@ class Buffer:
 def _fits(made: Origin, run: Origin) -> bool:
     same = (made.run_id, made.tokenizer) == (run.run_id, run.tokenizer)
     return same and made.policy_version <= run.policy_version
-
-
-def _note_ignored_history(dataset: Dataset) -> None:
-    if names := history_columns(dataset):
-        log.info(
-            "A new buffer ignores the dataset's history (%s). To use it, pass --no-buffer.from-scratch.",
-            ", ".join(names),
-        )

@@ -1,15 +1,20 @@
 """From a `[buffer]` table to a buffer."""
 
+import logging
+
 from pydantic import BaseModel, ValidationError
 
 from ..core.errors import UserError, suggest
 from ..core.plugins import load_plugin
 from ..core.records import Origin
+from ..data.history_columns import history_columns
 from ..data.problems import ProblemSet
 from .base import Buffer
 from .builtin import AdaptiveBuffer, DifficultyPoolBuffer, OnlineDifficultyBuffer, SimpleBuffer
 from .config import BaseBufferConfig
 from .replay import ReplayBuffer
+
+log = logging.getLogger(__name__)
 
 _BUILT_IN: dict[str, type[Buffer]] = {
     "simple": SimpleBuffer,
@@ -20,10 +25,18 @@ _BUILT_IN: dict[str, type[Buffer]] = {
 }
 
 
-def build_buffer(config: BaseBufferConfig, problems: ProblemSet, *, seed: int, origin: Origin) -> Buffer:
+def build_buffer(
+    config: BaseBufferConfig, problems: ProblemSet, *, seed: int, origin: Origin | None
+) -> Buffer:
+    """Without `origin` it is about to be restored, so the history in `problems` plays no part."""
     kind, options = _resolve(config)
     if not len(problems):
         raise UserError("The dataset has no problems to train on.")
+    if origin and config.from_scratch and (names := history_columns(problems.dataset)):
+        log.info(
+            "A new buffer ignores the dataset's history (%s). To use it, pass --no-buffer.from-scratch.",
+            ", ".join(names),
+        )
     return kind(options, problems, seed, None if config.from_scratch else origin)
 
 

@@ -1,6 +1,6 @@
 """A buffer dataset outside a run: summed up, listed and filtered."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from ..data.ids import problem_ids
 from ..data.tables.names import fold_name
 from .builtin import difficulties
 from .config import DIFFICULTIES, DifficultyPoolConfig, Filter
-from .storage.reading import read_groups, read_history, require_history
+from .storage.reading import read_groups, read_history, require_history, scored_by_another
 
 Mask = NDArray[np.bool_]
 
@@ -54,10 +54,13 @@ class Stats:
 
 
 class StoredBuffer:
-    def __init__(self, dataset: Dataset) -> None:
+    def __init__(self, dataset: Dataset, graders: Collection[int] = ()) -> None:
+        """With `graders`, a problem that none of them scored counts as never tried."""
         require_history(dataset, "Name a run, a checkpoint, or a dataset that one of them wrote.")
         self.dataset = dataset
-        self._history, marks = read_history(dataset)
+        by_each = [scored_by_another(dataset, np.array(grader)) for grader in graders]
+        forget = np.all(by_each, axis=0) if graders else None
+        self._history, marks = read_history(dataset, forget)
         self._pools = difficulties(self._history, marks, DifficultyPoolConfig())
         self._tried = self._history.attempts > 0
 

@@ -117,8 +117,8 @@ def _next_command(source: Path, filtered: Filtered, trust_code: bool) -> list[st
     out, checkpoint = filtered.out, filtered.checkpoint
     folder = ["--output-dir", str(out.with_name(f"{out.stem}-run"))]
     if checkpoint is None:
-        return [*next_stage_args(filtered, {}), *folder]
-    command = [f"@{checkpoint / 'config.toml'}", *next_stage_args(filtered, {}), *folder]
+        return [*next_stage_args(checkpoint, filtered.out, {}), *folder]
+    command = [f"@{checkpoint / 'config.toml'}", *next_stage_args(checkpoint, filtered.out, {}), *folder]
     config = resolve_settings(command).config
     # Data that the command itself spells out is the user's word, once they run it.
     data = [each.value for each in demands(config) if json.dumps(each.value) in " ".join(command)]

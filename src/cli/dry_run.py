@@ -39,7 +39,7 @@ def _check_files(plan: LaunchPlan) -> None:
             )
         else:
             is_needed = setting.text in code and setting.path.suffix == ".py"
-        if is_needed and not setting.exists:
+        if is_needed and not setting.exists and not (setting.is_data and plan.restores_data):
             raise UserError(f"{setting.key}: there is no file {setting.path}.")
 
 

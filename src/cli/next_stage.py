@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,13 +34,15 @@ class Filtered:
         return f"Kept {kept:,} of {kept + dropped:,} problems and dropped {dropped:,}{causes}."
 
 
-def filter_buffer(path: str, out: Path, conditions: Filter, *, trust_code: bool) -> Filtered:
+def filter_buffer(
+    path: str, out: Path, conditions: Filter, *, trust_code: bool, graders: Collection[int] = ()
+) -> Filtered:
     """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
     from ..buffers.storage.export import check_destination, write_rows
     from ..buffers.storage.writing import ExportedRows
 
     check_destination(out)
-    checkpoint, buffer = open_buffer(path, trust_code=trust_code)
+    checkpoint, buffer = open_buffer(path, trust_code=trust_code, graders=graders)
     source = checkpoint or Path(path).expanduser()
     if out.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{out} lies inside {source}, which is never changed. Name another place.")
@@ -51,30 +54,29 @@ def filter_buffer(path: str, out: Path, conditions: Filter, *, trust_code: bool)
     return Filtered(checkpoint, out, kept, selection.dropped)
 
 
-def next_stage_args(filtered: Filtered, given: dict[str, Any]) -> list[str]:
+def next_stage_args(checkpoint: Path | None, out: Path, given: dict[str, Any]) -> list[str]:
     """The flags that train on the filtered problems, from the checkpoint's weights if there is one.
 
     `given` is the `[orchestrator]` table of the user's own files, which the saved one never overrides.
     """
-    if filtered.checkpoint is None:
-        return ["--model-name", "MODEL", "--data", str(filtered.out), "--no-buffer.from-scratch"]
-    orchestrator = tomli.loads(read_text(filtered.checkpoint / "config.toml")).get("orchestrator", {})
+    if checkpoint is None:
+        return ["--model-name", "MODEL", "--data", str(out), "--no-buffer.from-scratch"]
+    orchestrator = tomli.loads(read_text(checkpoint / "config.toml")).get("orchestrator", {})
     environment, own = orchestrator.get("environment", {}), given.get("environment", {})
     holdout = "holdout" in orchestrator.get("eval", {})
     if own and (isinstance(own, list) or isinstance(environment, list)):
         environment = own
     if isinstance(environment, list):
         tables = [
-            each | {"args": each.get("args", {}) | _dataset_args(each, filtered.out, holdout)}
-            for each in environment
+            each | {"args": each.get("args", {}) | _dataset_args(each, out, holdout)} for each in environment
         ]
         data = ["--orchestrator.environment", json.dumps(tables)]
     else:
-        args = _dataset_args(environment, filtered.out, holdout)
+        args = _dataset_args(environment, out, holdout)
         if any(key.startswith("eval_") for key in own.get("args", {})):
             args = {key: value for key, value in args.items() if not key.startswith("eval_")}
         data = ["--orchestrator.environment.args", json.dumps(args)]
-    model = ["--model-name", str(filtered.checkpoint / "model"), "--no-model.revision"]
+    model = ["--model-name", str(checkpoint / "model"), "--no-model.revision"]
     return [*model, *data, "--no-buffer.from-scratch"]
 
 
@@ -93,7 +95,9 @@ def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict
     return new
 
 
-def open_buffer(path: str, *, trust_code: bool) -> tuple[Path | None, StoredBuffer]:
+def open_buffer(
+    path: str, *, trust_code: bool, graders: Collection[int] = ()
+) -> tuple[Path | None, StoredBuffer]:
     from ..buffers.filtering import StoredBuffer
     from ..data.tables import read_table
     from ..orchestrator.checkpoint.store import find_checkpoint
@@ -104,7 +108,7 @@ def open_buffer(path: str, *, trust_code: bool) -> tuple[Path | None, StoredBuff
     checkpoint = find_checkpoint(place) if place.is_dir() else None
     if checkpoint is None and (place / "config.toml").is_file():
         raise UserError(f"The run in {path} has no checkpoint, and so no buffer. Train with --ckpt.")
-    return checkpoint, StoredBuffer(read_table(str(checkpoint / "buffer") if checkpoint else path))
+    return checkpoint, StoredBuffer(read_table(str(checkpoint / "buffer") if checkpoint else path), graders)
 
 
 def _causes(dropped: dict[str, int]) -> str:

@@ -3,7 +3,6 @@
 import shutil
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +37,7 @@ def stage(
     Its settings are RUN's, unless @files are given. Any flag of `rl --help` may follow.
     """
     from ..orchestrator.checkpoint.store import Checkpoint, find_checkpoint
+    from ..orchestrator.environments.graders import fingerprint
     from ..run.resume.sources import digest
     from ..run.trust.gate import Gate
     from .dry_run import check_and_print
@@ -59,15 +59,21 @@ def stage(
     files = given.files or [inherit_config(earlier)]
     own = merge_layers(given)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        filtered = filter_buffer(str(path), Path(scratch) / "problems", conditions, trust_code=trust_code)
-        kept = output_dir.expanduser() / "inputs" / digest(filtered.out)[:12] / "problems"
-        hand_over = read_layers(next_stage_args(replace(filtered, out=kept), own.get("orchestrator", {})))
+    def layers_for(problems: Path) -> Layers:
+        hand_over = read_layers(next_stage_args(path, problems, own.get("orchestrator", {})))
         # Both hold the RL_* variables, which must not win over the hand-over's flags.
         flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
-        layers = Layers(files, [*hand_over.overrides, *flags])
-        config = resolve_layers(layers).config
-        gate.admit(path, config, own, data=[str(kept)])
+        return Layers(files, [*hand_over.overrides, *flags])
+
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(scratch) / "problems"
+        config = resolve_layers(layers_for(out)).config
+        gate.admit(path, config, own, data=[str(out)])
+        settings = config.orchestrator
+        graders = [] if settings.keep_scores else [fingerprint(each) for each in settings.environments]
+        filtered = filter_buffer(str(path), out, conditions, trust_code=trust_code, graders=graders)
+        kept = output_dir.expanduser() / "inputs" / digest(out)[:12] / "problems"
+        layers = layers_for(kept)
         if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
             raise UserError(
                 f"That would resume {run} instead of starting a stage. Name another --output-dir."

@@ -3,10 +3,12 @@
 import hashlib
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, get_type_hints
@@ -44,6 +46,16 @@ def split_spec(spec: str) -> tuple[str, str | None]:
     """`a/b.py:fn` as ("a/b.py", "fn"), and `a/b.py` as ("a/b.py", None)."""
     source, colon, name = spec.rpartition(":")
     return (source, name) if colon and name.isidentifier() else (spec, None)
+
+
+def plugin_file(spec: str) -> Path | None:
+    """The file that holds a plug-in, be it named as a file or as a module."""
+    source = split_spec(spec)[0]
+    with suppress(Exception):
+        found = None if source.endswith(".py") else importlib.util.find_spec(source)
+        path = Path(found.origin or "") if found else Path(source).expanduser()
+        return path if path.is_file() and (found or source.endswith(".py")) else None
+    return None
 
 
 def describe_error(error: BaseException) -> str:

@@ -10,7 +10,8 @@ from .arrow import is_list, is_text
 
 JSON_COLUMNS = ("metadata", "rollouts")
 TYPED_COLUMNS = ("attempts", "reward_mean", "reward_recent")
-RESERVED_COLUMNS = ("problem_id", *JSON_COLUMNS, *TYPED_COLUMNS)
+GRADER_COLUMN = "reward_grader"
+RESERVED_COLUMNS = ("problem_id", *JSON_COLUMNS, *TYPED_COLUMNS, GRADER_COLUMN)
 TRAINED_KEY = "trained"
 """Marks a group in `rollouts` that is kept for replay, and so is not waiting to be trained."""
 
@@ -18,7 +19,7 @@ TRAINED_KEY = "trained"
 def history_columns(dataset: Dataset) -> tuple[str, ...]:
     """The columns that hold history. A name alone proves nothing: many datasets have a `metadata`."""
     names = set(dataset.column_names)
-    typed = TYPED_COLUMNS if names.issuperset(TYPED_COLUMNS) else ()
+    typed = (*TYPED_COLUMNS, *names & {GRADER_COLUMN}) if names.issuperset(TYPED_COLUMNS) else ()
     if typed or (names.issuperset(JSON_COLUMNS) and _lists_groups(dataset.data.table.column("rollouts"))):
         return (*(name for name in JSON_COLUMNS if name in names), *typed)
     return ()

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
+from numpy.typing import NDArray
 
 from ..core.errors import UserError
 from ..core.records import Problem
@@ -29,6 +30,10 @@ class ProblemSet:
     """Makes a problem of an id and a row."""
     shares: Mapping[str, float] | None = None
     """In a run with several environments, the weight in the draws of each value of `environment`."""
+    graders: Mapping[str, int] = field(default_factory=dict)
+    """The fingerprint of each environment's grader. The only environment of a run goes by ""."""
+    keeps_scores: bool = False
+    """Whether a history counts even if another grader gave it."""
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -55,6 +60,12 @@ class Catalog:
 
     def id_of(self, row: int) -> str:
         return str(self.ids[row].as_py())
+
+    def graders(self) -> NDArray[np.int64]:
+        """For each row, the fingerprint of the grader that would score it now, or 0."""
+        return np.array([self.problems.graders.get(name, 0) for name in self.environments])[
+            self.environment_of
+        ]
 
     def problem(self, row: int) -> Problem:
         cells = self.dataset[row]

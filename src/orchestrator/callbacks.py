@@ -68,8 +68,8 @@ class Callback:
 
 
 class EarlyStopping(Callback):
-    def __init__(self, config: EarlyStoppingConfig) -> None:
-        self._config = config
+    def __init__(self, config: EarlyStoppingConfig, grader: int | None) -> None:
+        self._config, self._grader = config, grader
         self._best: float | None = None
         self._misses = 0
 
@@ -83,6 +83,9 @@ class EarlyStopping(Callback):
             if is_expected and self._best is None:
                 raise UserError(f"Early stopping watches {name}, which is no metric.{suggest(name, metrics)}")
             return
+        # A batch that was sampled ahead keeps the rewards of the grader before.
+        if not name.startswith("eval/") and metrics.get("grader/batch", self._grader) != self._grader:
+            return
         sign = 1 if self._config.mode == "max" else -1
         if self._best is None or sign * (metrics[name] - self._best) > self._config.min_delta:
             self._best, self._misses = metrics[name], 0
@@ -93,12 +96,14 @@ class EarlyStopping(Callback):
     def state_dict(self) -> dict[str, Any]:
         return {
             "watches": [self._config.metric, self._config.mode],
+            "grader": self._grader,
             "best": self._best,
             "misses": self._misses,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["watches"] == [self._config.metric, self._config.mode]:
+        is_comparable = state.get("grader", self._grader) == self._grader
+        if is_comparable and state["watches"] == [self._config.metric, self._config.mode]:
             self._best, self._misses = state["best"], state["misses"]
 
     def _stop_if_stalled(self, run: RunControl) -> None:
@@ -112,11 +117,11 @@ class EarlyStopping(Callback):
 class Callbacks:
     """A run's callbacks, as one stateful part."""
 
-    def __init__(self, configs: Sequence[CallbackConfig]) -> None:
+    def __init__(self, configs: Sequence[CallbackConfig], grader: int | None = None) -> None:
         # Keyed by class, not by file or position, so that state survives a move and a longer list.
         seen: Counter[str] = Counter()
         self._callbacks: dict[str, Callback] = {}
-        for callback in map(_build, configs):
+        for callback in (_build(config, grader) for config in configs):
             name = type(callback).__name__
             seen[name] += 1
             self._callbacks[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
@@ -155,9 +160,9 @@ class Callbacks:
             raise RunError(f"The callback {name} failed in {hook}: {describe_error(error)}") from error
 
 
-def _build(config: CallbackConfig) -> Callback:
+def _build(config: CallbackConfig, grader: int | None) -> Callback:
     if isinstance(config, EarlyStoppingConfig):
-        return EarlyStopping(config)
+        return EarlyStopping(config, grader)
     found = load_plugin(config.type, group="rl.callbacks")
     if not (isinstance(found, type) and issubclass(found, Callback)):
         raise UserError(f"{config.type} must be a subclass of rl.Callback.")

@@ -89,6 +89,9 @@ class OrchestratorConfig(Config):
     max_failure_rate: float = Field(
         0.5, ge=0, le=1, description="Stop when more than this share of recent rollouts got no reward."
     )
+    keep_scores: bool = Field(
+        False, description="Keep the history of problems that were scored before the grader changed."
+    )
     environment_timeout: float = Field(
         600.0, gt=0, description="Seconds that one call to the environment or its reward may take."
     )

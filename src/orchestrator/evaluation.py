@@ -13,6 +13,7 @@ from ..core.disk import writing
 from ..core.errors import UserError
 from ..core.records import Group, Origin, Problem, RolloutRequest
 from ..core.seeds import derive_seed
+from ..data.history_columns import history_columns
 from ..data.holdout import places
 from ..data.mixing import local_ids
 from ..data.problems import Catalog, ProblemSet
@@ -78,12 +79,7 @@ class Evaluator:
         problems: ProblemSet | None = None,
     ) -> None:
         """`problems` are the task's held-out ones unless given."""
-        problems = task.held_out if problems is None else problems
-        if problems is None:
-            raise UserError(
-                "There is nothing to evaluate on: no problem is held out. "
-                "Set --orchestrator.eval.holdout 0.05, or give the environment an evaluation dataset."
-            )
+        problems = require_held_out(config, task) if problems is None else problems
         if absent := [name for name in task.train.shares or () if name not in (problems.shares or ())]:
             logger.warning(
                 "%s: nothing is held out, so there is no evaluation. See --eval.holdout.", ", ".join(absent)
@@ -153,6 +149,20 @@ class Evaluator:
                     }
                     file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
         partial.replace(path)
+
+
+def require_held_out(config: EvalConfig, task: Task) -> ProblemSet:
+    if task.held_out is not None:
+        return task.held_out
+    advice = "Set --orchestrator.eval.holdout 0.05, or give the environment an evaluation dataset."
+    if config.holdout:
+        advice = "Raise --orchestrator.eval.holdout, or give the environment an evaluation dataset."
+    if config.holdout and history_columns(task.train.dataset):
+        advice = (
+            "A buffer lacks those that its run held out. Give them with "
+            "--orchestrator.environment.args.eval-dataset-name RUN/checkpoints/step_N/held_out."
+        )
+    raise UserError(f"There is nothing to evaluate on: no problem is held out. {advice}")
 
 
 def _choose(problems: ProblemSet, limit: int | None) -> list[Problem]:

@@ -137,4 +137,5 @@ class Orchestrator:
             exact=reason is None,
             inexact_reason=reason,
             eval_reward=progress.present_reward,
+            grader=None if progress.present_reward is None else progress.eval_grader,
         )

@@ -23,6 +23,7 @@ class Progress(BaseModel):
     evaluated_step: int | None = None
     eval_reward: float | None = None
     """The held-out reward at `evaluated_step`."""
+    eval_grader: int | None = None
     unreported_row: dict[str, int | float] | None = None
     """This step's metrics, until the callbacks have had them."""
     sound_step: int = 0

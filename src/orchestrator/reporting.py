@@ -30,6 +30,7 @@ class Reporter:
     callbacks: Callbacks
     evaluator: Evaluator | None
     eval_interval: int | None
+    grader: int | None
     publish: Callable[[], Awaitable[Origin]]
     grace: Grace
     _observer: Observer = field(init=False)
@@ -108,10 +109,12 @@ class Reporter:
             )
         )
         self.progress.evaluated_step, self.progress.eval_reward = step, evaluation.reward
+        self.progress.eval_grader = self.grader
+        metrics = evaluation.metrics | ({"grader": self.grader} if self.grader else {})
         logger.info("Evaluation at step %d:\n%s", step, indent(evaluation.summary(), "  "))
-        self._observer.on_evaluation(step, evaluation.metrics)
+        self._observer.on_evaluation(step, metrics)
         self.callbacks.call("on_evaluation", self.control, dict(evaluation.metrics))
-        return {**evaluation.metrics, "time/eval": time.perf_counter() - started}
+        return {**metrics, "time/eval": time.perf_counter() - started}
 
     def _evaluation_is_due(self) -> bool:
         step = self.progress.step

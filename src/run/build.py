@@ -3,7 +3,7 @@
 import logging
 import uuid
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -22,10 +22,11 @@ from ..orchestrator.batches.queue import BatchQueue
 from ..orchestrator.batches.stream import BatchStream
 from ..orchestrator.callbacks import Callbacks, RunControl
 from ..orchestrator.checkpoint.manager import CheckpointManager
+from ..orchestrator.checkpoint.problems import HELD_OUT, HeldOutPart
 from ..orchestrator.clients.check import PROMPT, ServerCheck
 from ..orchestrator.clients.client import InferenceClient, ServerInfo
 from ..orchestrator.environments.task import Task, load_task, uses_judge
-from ..orchestrator.evaluation import Evaluator
+from ..orchestrator.evaluation import Evaluator, require_held_out
 from ..orchestrator.grace import Grace
 from ..orchestrator.learner import Learner
 from ..orchestrator.loop import Orchestrator
@@ -42,6 +43,7 @@ from .folder import RunFolder
 from .lineage import write_model_card
 from .ranks import Ranks
 from .resume.plan import LaunchPlan
+from .resume.problems import saved_problems
 from .resume.record import PART, LaunchPart, LaunchRecord
 from .serving import Serving
 
@@ -70,8 +72,8 @@ class Builder:
 
     async def build(self, record: LaunchRecord) -> Orchestrator:
         config, settings = self.plan.config, self.plan.config.orchestrator
-        callbacks = Callbacks(settings.callbacks)
-        task, tokenizer = self._task(), load_tokenizer(self.source.path)
+        callbacks = Callbacks(settings.callbacks, record.grader)
+        task, tokenizer = self._task(record), load_tokenizer(self.source.path)
         tokenizer.today = record.date
         origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
@@ -82,7 +84,7 @@ class Builder:
         else:
             trainer, sampling = self._trainer(), await self._sampling(task, tokenizer)
         evaluator = self._evaluator(task, sampling)
-        source, source_parts = self._batch_source(data, sampling)
+        source, source_parts = self._batch_source(data, sampling, record.grader)
         progress = Progress()
         if sampling is not None:
             sampling.sampler.on_failure = progress.note_failure
@@ -92,6 +94,8 @@ class Builder:
             "callbacks": callbacks,
             "log": self.folder.log,
         }
+        if task and evaluator:
+            own_parts[HELD_OUT] = HeldOutPart(task.held_out_rows)
         parts = {**trainer.parts(), **source_parts, **own_parts, PART: launch}
         manager = CheckpointManager(self.folder.store, parts, config.ckpt)
         self.cleanup.callback(manager.close)
@@ -119,6 +123,7 @@ class Builder:
             callbacks=callbacks,
             evaluator=evaluator,
             eval_interval=settings.eval.interval if settings.eval else None,
+            grader=record.grader,
             publish=batches.publish,
             grace=grace,
         )
@@ -136,11 +141,17 @@ class Builder:
             ),
         )
 
-    def _task(self) -> Task:
+    def _task(self, record: LaunchRecord) -> Task | None:
+        """None if the checkpoint holds the examples, and nothing is sampled."""
         settings = self.plan.config.orchestrator
+        if self.plan.restores_data and not self.plan.config.needs_server:
+            return None
         self.display.show_activity("Loading the problems")
-        task = load_task(settings.environment, holdout=settings.eval.holdout if settings.eval else None)
+        holdout = settings.eval.holdout if settings.eval else None
+        task = load_task(settings.environment, holdout=holdout, saved=saved_problems(self.plan, record))
         self.cleanup.callback(task.close)
+        if settings.eval:
+            require_held_out(settings.eval, task)
         return task
 
     def _trainer(self) -> Trainer:
@@ -148,8 +159,8 @@ class Builder:
         torch.set_num_threads(self.threads.trainer)
         return self.ranks.trainer(self.settled, self.source, self.threads.trainer, self.folder.scratch)
 
-    async def _sampling(self, task: Task, tokenizer: ChatTokenizer) -> _Servers | None:
-        if self.serving is None:
+    async def _sampling(self, task: Task | None, tokenizer: ChatTokenizer) -> _Servers | None:
+        if self.serving is None or task is None:
             return None
         client = self.serving.client()
         self.cleanup.push_async_callback(client.close)
@@ -160,9 +171,9 @@ class Builder:
         sampler = RoutedSampler(task, client, tokenizer, seq_len=self._seq_len(served), timeout=timeout)
         return _Servers(client, sampler, served.inexact_reason)
 
-    def _evaluator(self, task: Task, sampling: _Servers | None) -> Evaluator | None:
+    def _evaluator(self, task: Task | None, sampling: _Servers | None) -> Evaluator | None:
         settings = self.plan.config.orchestrator
-        if settings.eval is None or sampling is None:
+        if settings.eval is None or sampling is None or task is None:
             return None
         seed, max_tokens = self.plan.config.seed, settings.sampling.max_tokens
         return Evaluator(settings.eval, task, sampling.sampler, seed=seed, max_tokens=max_tokens)
@@ -194,22 +205,26 @@ class Builder:
             config.has_embedded_server and not overlaps and pick_device(config.trainer.device).type == "cpu"
         )
 
-    def _buffer(self, task: Task, origin: Origin) -> Buffer:
-        config = self.plan.config
+    def _buffer(self, task: Task | None, origin: Origin) -> Buffer:
+        assert task is not None
+        config, settings = self.plan.config, self.plan.config.orchestrator
         # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
-        return build_buffer(config.orchestrator.buffer, task.train, seed=config.seed, origin=owner)
+        problems = replace(task.train, keeps_scores=settings.keep_scores)
+        return build_buffer(
+            settings.buffer, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
+        )
 
-    async def _offline(self, task: Task, tokenizer: ChatTokenizer) -> OfflineSource:
+    async def _offline(self, task: Task | None, tokenizer: ChatTokenizer) -> OfflineSource:
         config = self.plan.config
         uses_rewards = config.method.source == "scored_examples"
         source = OfflineSource(config.orchestrator, uses_rewards=uses_rewards, seed=config.seed)
-        if self.plan.resume is None or self.plan.ckpt.skip_buffer:
+        if task and not self.plan.restores_data:
             await source.fill(task, tokenizer)
         return source
 
     def _batch_source(
-        self, data: Buffer | OfflineSource, sampling: _Servers | None
+        self, data: Buffer | OfflineSource, sampling: _Servers | None, grader: int | None
     ) -> tuple[BatchSource, dict[str, Stateful]]:
         if isinstance(data, OfflineSource):
             return data, data.parts()
@@ -223,6 +238,7 @@ class Builder:
             seed=config.seed,
             async_level=config.async_level,
             advantage=config.advantage,
+            grader=grader,
         )
         if isinstance(queue, BatchStream):
             self.cleanup.push_async_callback(queue.close)

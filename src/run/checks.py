@@ -23,6 +23,7 @@ _SAMPLING_KEYS = (
     "orchestrator.advantage_type",
     "orchestrator.mask_truncated_completions",
     "orchestrator.max_failure_rate",
+    "orchestrator.keep_scores",
     "orchestrator.sampling.temperature",
     "orchestrator.buffer",
 )

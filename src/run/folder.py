@@ -92,6 +92,11 @@ class RunFolder:
         self.log.rewind_metrics(step, self._aside)
         self._report(f"Continuing from step {step} supersedes some files")
 
+    def keep_copy(self, buffer: Path) -> None:
+        """Of a history that the run is about to forget, and that retention would then delete."""
+        if buffer.exists():
+            shutil.copytree(buffer, self._aside / buffer.name)
+
     def record_launch(self, config_toml: str, launch: Mapping[str, Any]) -> None:
         replace_file(self.config, config_toml)
         history = self.path / "history.jsonl"

@@ -12,6 +12,7 @@ from ..core.errors import RunError, UserError
 from ..core.plugins import describe_error
 from ..core.text import command_line
 from ..orchestrator.callbacks import Observer
+from ..orchestrator.environments.graders import run_fingerprint
 from ..orchestrator.grace import Grace, Interrupted
 from ..orchestrator.loop import Orchestrator
 from ..trainer.errors import Diverged
@@ -56,6 +57,7 @@ class Session:
             run_id=saved.run_id if saved else uuid.uuid4().hex,
             model_pin=self.builder.source.pin,
             date=(saved and saved.date) or date.today(),
+            grader=run_fingerprint(self.plan.config.orchestrator.environments),
             earlier_stages=saved.earlier_stages if saved else read_lineage(self.builder.source.path),
             sources=read_sources(self.plan.config, self.builder.source.pin),
             machine=describe_machine(self.builder.threads, count_workers(self.plan.config)[0]),
@@ -70,6 +72,8 @@ class Session:
             announce(self.plan, record, resume, changes)
         self.inputs.commit()
         if resume and resume.is_own:
+            if resume.record.grader not in (None, record.grader) and not config.orchestrator.keep_scores:
+                self.folder.keep_copy(resume.checkpoint.path / "buffer")
             self.folder.rewind(resume.checkpoint.step)
         else:
             self.folder.start_fresh()

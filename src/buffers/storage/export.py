@@ -22,13 +22,13 @@ _OTHER_FORMATS = (".csv", ".tsv", ".json", ".ndjson", ".arrow", ".txt", ".xlsx",
 
 def write_history(problems: ProblemSet, groups: Iterable[Group], out: Path) -> None:
     """Write an evaluation's results as a buffer dataset, which can be filtered or start a run."""
-    catalog = Catalog(ProblemSet(problems.dataset, problems.read))
+    catalog = Catalog(problems)
     history = History.blank(len(catalog))
     for group in groups:
         if (reward := group.mean_reward) is not None:
             history.record(catalog.index.row(group.problem_id), reward)
     metadata = number_column("reward", history.latest())
-    rows, _ = buffer_rows(catalog.dataset, catalog.user_names, catalog.ids, history, metadata, [])
+    rows, _ = buffer_rows(catalog, history, metadata, [])
     write_rows(rows, out)
 
 

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from ...core.errors import UserError
 from ...core.records import Group
 from ...data.arrow import column, is_list, is_text
-from ...data.history_columns import TRAINED_KEY, history_columns
+from ...data.history_columns import GRADER_COLUMN, TRAINED_KEY, history_columns
 from ..config import DIFFICULTIES, RECENT_GROUPS
 from ..history import Floats, History
 
@@ -41,7 +41,8 @@ class Marks:
         return cls(np.full(size, UNMARKED, np.int8), np.full(size, np.nan), np.full(size, np.nan))
 
 
-def read_history(dataset: Dataset) -> tuple[History, Marks]:
+def read_history(dataset: Dataset, forget: NDArray[np.bool_] | None = None) -> tuple[History, Marks]:
+    """The rows in `forget` read as never tried."""
     present = history_columns(dataset)
     marks = _read_marks(dataset) if "metadata" in present else Marks.blank(len(dataset))
     history = _read_typed(dataset) if "reward_recent" in present else History.blank(len(dataset))
@@ -49,7 +50,19 @@ def read_history(dataset: Dataset) -> tuple[History, Marks]:
     rows = np.flatnonzero((history.attempts == 0) & ~np.isnan(marks.reward))
     history.attempts[rows] = history.kept[rows] = 1
     history.mean[rows] = history.recent[rows, 0] = marks.reward[rows]
+    if forget is not None:
+        for values in vars(history).values():
+            values[forget] = 0
+        marks.difficulty[forget], marks.reward[forget], marks.spread[forget] = UNMARKED, np.nan, np.nan
     return history, marks
+
+
+def scored_by_another(dataset: Dataset, graders: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """The rows whose history is known to come from another grader than theirs in `graders`."""
+    if GRADER_COLUMN not in history_columns(dataset):
+        return np.zeros(len(dataset), np.bool_)
+    stored = _typed_cells(dataset, GRADER_COLUMN, pa.int64()).fill_null(0).to_numpy()
+    return np.asarray((stored != graders) & (stored != 0) & (graders != 0))
 
 
 def read_groups(

@@ -16,7 +16,8 @@ from datasets import Dataset, Features
 
 from ...core.records import Group
 from ...data.arrow import BATCH_ROWS, column, is_text, windows
-from ...data.history_columns import TRAINED_KEY, stored_names
+from ...data.history_columns import GRADER_COLUMN, TRAINED_KEY, stored_names
+from ...data.problems import Catalog
 from ..history import Floats, History
 
 _DATA_FILE = "data-00000-of-00001.arrow"
@@ -53,15 +54,14 @@ class ExportedRows:
 
 
 def buffer_rows(
-    dataset: Dataset,
-    user_names: Mapping[str, str],
-    ids: pa.Array,
+    catalog: Catalog,
     history: History,
     metadata: pa.Array,
     held: Iterable[tuple[int, Group]],
     past: Iterable[tuple[int, Group]] = (),
 ) -> tuple[ExportedRows, dict[str, str]]:
     """A buffer as a dataset, and the user's name for each of its columns that is the user's."""
+    dataset, user_names, ids, graders = catalog.dataset, catalog.user_names, catalog.ids, catalog.graders()
     names = {
         old: name
         for old, name in user_names.items()
@@ -69,8 +69,11 @@ def buffer_rows(
     }
     stored = dict(zip(names, stored_names(names.values()), strict=True))
     added = {"problem_id": ids, "metadata": metadata, "rollouts": _rollouts_column(held, past, len(ids))}
+    added |= history.columns()
+    if graders.any():
+        added[GRADER_COLUMN] = pa.array(graders, mask=(history.attempts == 0) | (graders == 0))
     restored = {stored.get(old, name): name for old, name in user_names.items()}
-    return ExportedRows(dataset, stored, added | history.columns()), restored
+    return ExportedRows(dataset, stored, added), restored
 
 
 def number_column(key: str, numbers: Floats) -> pa.Array:

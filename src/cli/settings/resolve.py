@@ -71,7 +71,21 @@ def merge_layers(layers: Layers) -> Table:
     combined: Table = _implied_environment(layers.overrides)
     for override in overrides:
         combined = merge(combined, override, Shape(()))
-    return merge(table, combined, _ROOT)
+    return _with_earlier_held_out(merge(table, combined, _ROOT), table)
+
+
+def _with_earlier_held_out(merged: Table, of_files: Table) -> Table:
+    """A buffer given as `--data` lacks what its run held out, which is still in the data that it replaces."""
+    earlier, data = get(of_files, ALIASES["data"]), get(merged, ALIASES["data"])
+    is_a_stage = str(get(merged, (*ALIASES["buffer"], "from_scratch"))).lower() == "false"
+    if (
+        (is_a_stage and get(merged, (*ALIASES["eval"], "holdout")))
+        and (isinstance(earlier, str) and data not in (None, earlier) and os.path.exists(earlier))  # noqa: PTH110
+        and get(merged, ("orchestrator", "environment", "id")) in ("qa", "reverse-text", None)
+        and not any(key.startswith("eval_") for key in get(merged, _ARGS))
+    ):
+        return merge(merged, nest((*_ARGS, "eval_dataset_name"), earlier), _ROOT)
+    return merged
 
 
 def _unalias(key: Key) -> Key:

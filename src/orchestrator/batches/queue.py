@@ -64,12 +64,14 @@ class BatchQueue:
         seed: int,
         async_level: int,
         advantage: AdvantageType | None = "grpo",
+        grader: int | None = None,
     ) -> None:
         self._config = config
         self._buffer = buffer
         self._sampler = sampler
         self._seed = seed
         self._advantage = advantage
+        self._grader = grader
         self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
         self._slots = asyncio.Semaphore(math.ceil(config.client.max_concurrent / config.rollouts_per_example))
@@ -176,6 +178,8 @@ class BatchQueue:
                 *(step, size, wanted, filling.draws, _describe(filling.dropped)),
             )
         metrics: dict[str, float] = {"draws": filling.draws, **self._buffer.take_metrics()}
+        if self._grader:
+            metrics["grader/batch"] = self._grader
         if filling.rewards:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
         self.batches.append(

@@ -42,8 +42,11 @@ class BatchStream(BatchQueue):
         async_level: int,
         last_step: int,
         advantage: AdvantageType | None = "grpo",
+        grader: int | None = None,
     ) -> None:
-        super().__init__(config, buffer, sampler, seed=seed, async_level=async_level, advantage=advantage)
+        super().__init__(
+            config, buffer, sampler, seed=seed, async_level=async_level, advantage=advantage, grader=grader
+        )
         # One batch more than the exact schedule has under way, so that none must wait for its slowest group.
         self._depth = min(async_level + 1, self._max_age)
         self._most_flights = math.ceil(config.client.max_concurrent / config.rollouts_per_example)

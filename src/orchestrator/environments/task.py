@@ -24,6 +24,7 @@ from ..rewards.config import JudgeReward
 from .base import Environment
 from .config import EnvironmentConfig, QAConfig
 from .factory import build_environment, call_at_start, environment_name, without_stand_in
+from .graders import fingerprint
 from .players import Player, player_for
 from .reverse_text import ReverseText
 
@@ -52,11 +53,17 @@ class EnvironmentSet:
 
 class Task(EnvironmentSet):
     def __init__(
-        self, environments: Mapping[str | None, Environment], train: ProblemSet, held_out: ProblemSet | None
+        self,
+        environments: Mapping[str | None, Environment],
+        train: ProblemSet,
+        held_out: ProblemSet | None,
+        held_out_rows: Mapping[str | None, Dataset] | None = None,
     ) -> None:
         super().__init__(environments)
         self.train = train
         self.held_out = held_out
+        self.held_out_rows = held_out_rows or {}
+        """`held_out` as each environment gave it."""
 
     def close(self) -> None:
         close_all(self._environments.values())
@@ -80,10 +87,21 @@ class _Share:
 
     name: str
     weight: float
+    grader: int
     environment: Environment
     rows: Dataset
     """Before `holdout` is taken away."""
     held_out: Dataset | None
+
+
+@dataclass(frozen=True)
+class SavedProblems:
+    """What a checkpoint has in place of the data."""
+
+    rows: Dataset | None
+    """They stand in for data that cannot be read."""
+    held_out: Callable[[str | None], Dataset | None]
+    """By environment. They win over the data's."""
 
 
 def uses_judge(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> bool:
@@ -98,7 +116,12 @@ def _listed(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> list[Env
     return list(config) if isinstance(config, Sequence) else [config]
 
 
-def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdout: float | None) -> Task:
+def load_task(
+    config: EnvironmentConfig | Sequence[EnvironmentConfig],
+    *,
+    holdout: float | None,
+    saved: SavedProblems | None = None,
+) -> Task:
     configs = _listed(config)
     names = [environment_name(each) for each in configs]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -108,29 +131,54 @@ def load_task(config: EnvironmentConfig | Sequence[EnvironmentConfig], *, holdou
         parts = []
         for name, (each, stand_in) in zip(names, map(without_stand_in, configs), strict=True):
             built.append(build_environment(each))
-            parts.append(_Share(name, each.weight, built[-1], *_split(name, built[-1], stand_in, holdout)))
+            split = partial(_split, name, built[-1], stand_in, holdout)
+            rows = _resumed(name, built[-1], split, saved, len(names) > 1) if saved else split()
+            parts.append(_Share(name, each.weight, fingerprint(each), built[-1], *rows))
         return _single(parts[0], holdout) if len(parts) == 1 else _mixed(parts, holdout)
     except BaseException:
         close_all(built)
         raise
 
 
+def _resumed(
+    name: str,
+    environment: Environment,
+    split: Callable[[], tuple[Dataset, Dataset | None]],
+    saved: SavedProblems,
+    is_one_of_several: bool,
+) -> tuple[Dataset, Dataset | None]:
+    kept = saved.held_out(name if is_one_of_several else None)
+    try:
+        rows, held_out = split()
+    except UserError as error:
+        stand_in = _rows(name, environment, "The checkpoint", lambda: saved.rows or kept)
+        if stand_in is None:
+            raise
+        logger.warning("%s The run goes on with the problems in its checkpoint.", error)
+        return stand_in, kept
+    if kept is not None and (held_out is None or not local_ids(held_out).equals(local_ids(kept))):
+        logger.warning("The held-out problems of %s have changed. The run keeps those that it had.", name)
+    return rows, held_out if kept is None else kept
+
+
 def _single(part: _Share, holdout: float | None) -> Task:
     def reader(dataset: Dataset) -> Callable[[str, Mapping[str, Any]], Problem]:
         return partial(_read_single, part, labels_in(dataset), _names(dataset))
 
-    held_out = None if part.held_out is None else ProblemSet(part.held_out, reader(part.held_out))
-    train = ProblemSet(_without(part.rows, holdout), reader(part.rows))
-    return Task({None: part.environment}, train, held_out)
+    graders = {"": part.grader}
+    train = ProblemSet(_without(part.rows, holdout), reader(part.rows), graders=graders)
+    if part.held_out is None:
+        return Task({None: part.environment}, train, None)
+    held_out = ProblemSet(part.held_out, reader(part.held_out), graders=graders)
+    return Task({None: part.environment}, train, held_out, {None: part.held_out})
 
 
 def _mixed(parts: Sequence[_Share], holdout: float | None) -> Task:
     def join(datasets: Mapping[str, Dataset], fraction: float | None) -> ProblemSet:
         columns = {name: _names(dataset) for name, dataset in datasets.items()}
         shares = {part.name: part.weight for part in parts if part.name in datasets}
-        return ProblemSet(
-            _without(mix(datasets), fraction), partial(_read_mixed, environments, columns), shares
-        )
+        read, graders = partial(_read_mixed, environments, columns), {p.name: p.grader for p in parts}
+        return ProblemSet(_without(mix(datasets), fraction), read, shares, graders)
 
     environments: dict[str | None, Environment] = {part.name: part.environment for part in parts}
     for part in parts:
@@ -142,7 +190,7 @@ def _mixed(parts: Sequence[_Share], holdout: float | None) -> Task:
             )
     held_out = {part.name: part.held_out for part in parts if part.held_out is not None}
     train = join({part.name: part.rows for part in parts}, holdout)
-    return Task(environments, train, join(held_out, None) if held_out else None)
+    return Task(environments, train, join(held_out, None) if held_out else None, dict(held_out.items()))
 
 
 def _names(dataset: Dataset) -> frozenset[str]:
@@ -189,7 +237,7 @@ def _held_out_earlier(
             own = None if whole is own else own
     logger.warning(
         "None of the %d problems of %s falls in --orchestrator.eval.holdout %g%s. Raise it; or, if they "
-        "are an earlier stage's buffer, give that stage's file as the environment's eval_dataset_name.",
+        "are an earlier stage's buffer, give held_out/ in its checkpoint as the eval_dataset_name.",
         len(rows),
         name,
         fraction,

@@ -57,6 +57,10 @@ class LaunchPlan:
         """Also for a run without `--ckpt`, which still saves when it is stopped."""
         return self.config.ckpt or CheckpointConfig()
 
+    @property
+    def restores_data(self) -> bool:
+        return self.resume is not None and not self.ckpt.skip_buffer
+
 
 def starting_model(plan: LaunchPlan, scratch: Path) -> ModelSource:
     wanted, resume = plan.config.model, plan.resume

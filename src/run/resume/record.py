@@ -43,6 +43,7 @@ class LaunchRecord(BaseModel):
     """The day that the run began, which is today for its chat template."""
     choices: Choices | None = None
     """The settings that a launch may choose, as they were in effect. Release bd49dfd has none."""
+    grader: int | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "LaunchRecord":

@@ -1,7 +1,6 @@
 """The files that a config names: the model, the data and the user's code."""
 
 import hashlib
-import importlib.util
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from pydantic import BaseModel
 
 from ...core.disk import files_under
 from ...core.errors import UserError
-from ...core.plugins import split_spec
+from ...core.plugins import plugin_file, split_spec
 from ..config import RunConfig
 
 MODEL_KEY = "model.name"
@@ -88,12 +87,7 @@ def source_file(setting: Setting, config: RunConfig) -> Path | None:
     """The file or folder behind a setting. For a plug-in given as a module, that is the module's file."""
     if setting.exists:
         return setting.path
-    if setting.text in config.orchestrator.user_code():
-        with suppress(Exception):
-            spec = importlib.util.find_spec(split_spec(setting.text)[0])
-            if spec is not None and spec.origin and Path(spec.origin).is_file():
-                return Path(spec.origin)
-    return None
+    return plugin_file(setting.text) if setting.text in config.orchestrator.user_code() else None
 
 
 def digest(path: Path) -> str:

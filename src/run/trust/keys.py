@@ -34,7 +34,7 @@ _ANY_VALUE = {
     "trainer.ppo": "epochs minibatches gamma lam epsilon value_clip value_coef kl_coef kl_target kl_horizon",
     "trainer.ilql": "tau gamma cql_coef lm_coef target_rate target_interval beta top_k",
     "orchestrator": "batch_size rollouts_per_example micro_batch_size seq_len mask_truncated_completions "
-    "max_failure_rate environment_timeout step_timeout",
+    "max_failure_rate keep_scores environment_timeout step_timeout",
     _ENVIRONMENT: "name weight",
     _ARGS: "unit system_prompt prompt_column answer_column task_column info_column reward_timeout "
     "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter",

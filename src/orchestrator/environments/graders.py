@@ -1,0 +1,55 @@
+"""A fingerprint of what decides an environment's scores. Scores are comparable only under the same one."""
+
+import ast
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.plugins import plugin_file, split_spec
+from ...core.seeds import derive_seed
+from ..rewards.config import FunctionReward, RewardConfig
+from .config import EnvironmentConfig, QAConfig, ReverseTextConfig, VerifiersConfig
+
+
+def fingerprint(config: EnvironmentConfig) -> int:
+    """The same for other problems, under another name, and after its files have moved."""
+    if isinstance(config, QAConfig):
+        rewards = sorted(_reward(each) for each in config.args.reward if each.weight)
+        return _number([rewards, config.args.answer_column])
+    if isinstance(config, ReverseTextConfig):
+        return _number([config.id, config.args.unit])
+    args = config.args.env_args if isinstance(config, VerifiersConfig) else config.args
+    own = {name: _without_folders(args[name]) for name in args if not name.startswith(("dataset_", "eval_"))}
+    return _number([_code(config.user_code()[0]), own])
+
+
+def run_fingerprint(configs: Sequence[EnvironmentConfig]) -> int:
+    each = sorted(map(fingerprint, configs))
+    return each[0] if len(each) == 1 else _number(each)
+
+
+def _reward(reward: RewardConfig) -> str:
+    # Without defaults, so that a new key leaves every fingerprint as it is.
+    table = reward.model_dump(exclude={"name", "base_url", "api_key_var"}, exclude_defaults=True)
+    code = {"function": _code(reward.function)} if isinstance(reward, FunctionReward) else {}
+    return json.dumps(table | {"type": reward.type} | code, sort_keys=True)
+
+
+def _code(spec: str) -> str:
+    """Comments and layout do not count. Neither do the files that it imports, which only running it tells."""
+    file = plugin_file(spec)
+    try:
+        return f"{split_spec(spec)[1]}: {ast.unparse(ast.parse(file.read_bytes()))}" if file else spec
+    except (OSError, SyntaxError, ValueError):  # Loading it will say so.
+        return spec
+
+
+def _without_folders(value: Any) -> Any:
+    return Path(value).name if isinstance(value, str) and os.path.isfile(value) else value  # noqa: PTH113
+
+
+def _number(value: Any) -> int:
+    """Small enough for any reader of JSON or CSV, and never 0."""
+    return derive_seed(json.dumps(value, sort_keys=True, default=str)) % (2**31 - 1) + 1
