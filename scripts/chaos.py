@@ -1,14 +1,20 @@
 #!/usr/bin/env python3
-"""Kills the launcher or the server at seeded random moments, and compares each run with its twin."""
+"""Kills a run's processes or fills its disk at seeded random moments, and compares the run with its twin.
+
+A limit on the size of the launcher's files stands for the full disk: the kernel then cuts a write short and
+fails the next, whichever library makes it, and that needs no privilege.
+"""
 
 import argparse
 import random
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bootstrap import ROOT, enter_venv
@@ -25,7 +31,15 @@ BUFFERS = (
     ["difficulty-pool", "--buffer.easy-border", "0.25", "--buffer.hard-border", "0.15"],
     ["adaptive"],
 )
-BLOWS = {"SIGKILL to the launcher": 5, "SIGKILL to the server": 4, "SIGTERM to the launcher": 1}
+KINDS = {
+    "GRPO": ["--trainer.loss.kl-coef", "0.1"],
+    "LoRA": ["--trainer.loss.kl-coef", "0.1", "--trainer.lora.rank", "2"],
+    "PPO": ["--algorithm", "ppo", "--trainer.ppo.kl-target", "0.01"],
+    "evaluation at every step": ["--eval.interval", "1", "--ckpt.keep-best", "1"],
+    "two workers": ["--trainer.workers", "2"],
+}
+FULL_DISK = "full disk"
+BLOWS = {"SIGKILL to the launcher": 4, "SIGKILL to the server": 2, "SIGTERM to the launcher": 1, FULL_DISK: 4}
 PATIENCE = 1800
 
 
@@ -65,6 +79,13 @@ class Round:
                 if blow == "SIGKILL to the server" and server is None:
                     continue
                 children = psutil.Process(process.pid).children(recursive=True)
+                if blow == FULL_DISK:
+                    if not self.fill_disk(process):
+                        continue
+                    self.tally[blow] += 1
+                    self.expect(process, 1, 2)
+                    wait_for(lambda children=children: all(map(is_gone, children)), 60)
+                    return False
                 victim = server if blow == "SIGKILL to the server" else process
                 victim.send_signal(signal.SIGTERM if blow.startswith("SIGTERM") else signal.SIGKILL)
                 self.tally.update({blow: 1, "(during start-up)": in_start_up})
@@ -75,6 +96,25 @@ class Round:
                     return False
             self.expect(process, 0)
             return True
+
+    def fill_disk(self, process) -> bool:
+        """Whether a write failed and ended the run. Half of the time, room comes back as the run stops."""
+        limit, comes_back = int(2 ** self.rng.uniform(0, 20)), self.rng.random() < 0.5
+        with suppress(psutil.NoSuchProcess, subprocess.TimeoutExpired):
+            launcher = psutil.Process(process.pid)
+            launcher.rlimit(psutil.RLIMIT_FSIZE, (limit, psutil.RLIM_INFINITY))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(self.step_seconds * (2 * self.rng.random() if comes_back else 4))
+            launcher.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+        # A run that goes on writes rows again.
+        rows = lines(self.run / "metrics.jsonl") + 3
+        wait_for(lambda: process.poll() is not None or lines(self.run / "metrics.jsonl") >= rows, PATIENCE)
+        if process.poll() in (None, 0):
+            return False
+        wait_for(lambda: self.output.poll() is not None, 60)
+        if "Traceback" in (told := self.log.read_text()) or str(self.run) not in told.split("\nError: ")[-1]:
+            sys.exit(f"A full disk must end in one message that names the path:\n{told}")
+        return True
 
     def wait_for_a_moment(self, process, launches: bytes) -> bool:
         def is_training() -> bool:
@@ -91,8 +131,16 @@ class Round:
         time.sleep(self.step_seconds * self.rng.random() ** 2)
         return False
 
+    @contextmanager
     def launch(self, output: Path):
-        return launched([*self.args, "--output-dir", str(output)], self.log)
+        # Through a pipe, which no limit on files applies to.
+        with self.log.open("w") as file:
+            self.output = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+        with self.output.stdin as pipe:
+            args, log = [*self.args, "--output-dir", str(output)], Path(f"/dev/fd/{pipe.fileno()}")
+            with launched(args, log) as process:
+                pipe.close()
+                yield process
 
     def expect(self, process, *statuses: int) -> None:
         if process.wait(PATIENCE) not in statuses:
@@ -126,13 +174,13 @@ def base_args(model_name: str | None, scratch: Path) -> list[str]:
 
     config = write_config(scratch / "run.toml", build_model(scratch / "model"))
     small = ["--trainer.threads", "1", "--inference.threads", "1", "--trainer.optim.lr", "0.001"]
-    stateful = ["--trainer.loss.kl-coef", "0.1", "--trainer.scheduler.type", "cosine", "--eval.interval", "4"]
+    stateful = ["--trainer.scheduler.type", "cosine", "--eval.interval", "4"]
     return [f"@{config}", *small, *stateful]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", "--kills", dest="kills", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model-name", help="train this on reverse-text, instead of a tiny model")
     options = parser.parse_args()
@@ -146,10 +194,19 @@ def main() -> None:
         variant = ["--async-level", str((number + 1) % 3), "--buffer.type", *BUFFERS[number % len(BUFFERS)]]
         folder = scratch / f"round{number}"
         folder.mkdir()
-        flags = [*args, *variant, "--seed", str(number), "--ckpt.interval", str(rng.randint(1, 2))]
+        kind = list(KINDS)[number % len(KINDS)]
+        flags = [
+            *args,
+            *KINDS[kind],
+            *variant,
+            "--seed",
+            str(number),
+            "--ckpt.interval",
+            str(rng.randint(1, 2)),
+        ]
         tally = Round(flags, 3 * kills + 2, folder, rng).play(kills)
         print(
-            f"Equal to its twin: {' '.join(variant[:4])}, after {sum(tally[b] for b in BLOWS)} kills",
+            f"Equal to its twin: {kind}, {' '.join(variant[:4])}, {sum(tally[b] for b in BLOWS)} faults",
             flush=True,
         )
         shutil.rmtree(folder)
@@ -157,7 +214,7 @@ def main() -> None:
         number += 1
     shutil.rmtree(scratch)
     print(
-        f"{options.kills} kills, no difference: "
+        f"{options.kills} faults, no difference: "
         + ", ".join(f"{n} {what}" for what, n in sorted(total.items(), reverse=True))
     )
 

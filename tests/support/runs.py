@@ -91,6 +91,10 @@ class Runner:
         (folder / "rollouts").mkdir()
         for earlier in range(1, step + 1):
             shutil.copy(finished.folder / f"rollouts/step_{earlier}.jsonl", folder / "rollouts")
+        for path in finished.folder.glob("evals/*.jsonl"):
+            if int(path.stem.removeprefix("step_")) <= step:
+                (folder / "evals").mkdir(exist_ok=True)
+                shutil.copy(path, folder / "evals")
         rows = [json.dumps(row) + "\n" for row in finished.metrics if row["step"] <= step]
         (folder / "metrics.jsonl").write_text("".join(rows))
         resumed = self(name, *flags, "--ckpt.resume-step", step).succeeded()
@@ -123,6 +127,7 @@ def fingerprint(folder, step):
     if "buffer/state.json" in found:
         found["buffer/state.json"] = json.loads(found["buffer/state.json"]) | {"_fingerprint": None}
     found |= {f"rollouts/{path.name}": path.read_bytes() for path in folder.glob("rollouts/*.jsonl")}
+    found |= {f"evals/{path.name}": path.read_bytes() for path in folder.glob("evals/*.jsonl")}
     found["final model"] = [path.read_bytes() for path in sorted(folder.glob("model/*.safetensors"))]
     found["metrics"] = [
         {key: value for key, value in row.items() if not key.startswith("time/")}
