@@ -5,7 +5,7 @@ from datasets import load_from_disk
 
 from rl.buffers.filtering import StoredBuffer
 from rl.buffers.storage.export import write_rows
-from rl.buffers.storage.writing import Rows
+from rl.buffers.storage.writing import ExportedRows
 from rl.core.errors import UserError
 from rl.core.records import Origin
 from rl.data.tables import read_table
@@ -101,7 +101,7 @@ def test_another_type_carries_the_store_and_never_trains_it(tmp_path):
 def test_a_filtered_store_is_replayed_by_its_own_run_and_is_never_held(tmp_path, name, run_id):
     replaying().run(4).buffer.save(tmp_path)
     kept = load_from_disk(tmp_path / "buffer").select([8, 1, 1, 4])
-    write_rows(Rows.whole(kept), tmp_path / name)
+    write_rows(ExportedRows.whole(kept), tmp_path / name)
     dataset = read_table(str(tmp_path / name))
     assert StoredBuffer(dataset).stats().held_groups == 0
 

@@ -26,7 +26,7 @@ from tests.support.samples import (
     saved_files,
     train,
 )
-from tests.trainer.test_gradient import MODELS, SHARP, STILL, plain_loss
+from tests.trainer.objectives.test_policy_gradient import MODELS, SHARP, STILL, plain_loss
 
 pytestmark = pytest.mark.gpu
 

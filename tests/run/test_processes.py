@@ -99,7 +99,7 @@ def test_a_dead_server_is_restarted_with_the_right_weights_up_to_the_limit(embed
 def test_a_short_round_of_chaos_finds_no_difference():
     script = Path(__file__).parents[2] / "scripts" / "chaos.py"
     done = subprocess.run(
-        [sys.executable, script, "--kills", "3", "--seed", "1"], capture_output=True, text=True
+        [sys.executable, script, "--faults", "3", "--seed", "1"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "3 kills, no difference" in done.stdout
+    assert "3 faults, no difference" in done.stdout
