@@ -1,5 +1,6 @@
 """Tensors whose rows are spread over several processes. A plain tensor is its own only shard."""
 
+import re
 from typing import Any
 
 import torch
@@ -15,6 +16,18 @@ def own_rows(tensor: Tensor) -> Tensor:
     """What this process holds of `tensor`, in the same memory."""
     sharded: Any = tensor
     return sharded.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def gather(tensor: Tensor) -> Tensor:
+    """All its rows. Every process must ask for them."""
+    sharded: Any = tensor
+    return sharded.full_tensor() if is_sharded(tensor) else tensor
+
+
+def layer_of(name: str) -> str:
+    """What a tensor's name shares with the others of its layer."""
+    match = re.match(r".*?\.\d+\.", name)
+    return match[0] if match else name
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Weight files: the trainer's hand-over to the server, and model folders for checkpoints."""
+"""Weight files: reading a server's updates, and model folders for checkpoints."""
 
 import copy
 import json

@@ -1,10 +1,12 @@
 """The trainer as the event loop sees it: steps that run beside sampling, and weights for the server."""
 
+import itertools
 import shutil
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from ..core.concurrency import JobThread, wait_until_done
 from ..core.disk import files_under, sync, writing
 from ..core.errors import RunError, WriteFailed
 from ..trainer.errors import Diverged, StepCancelled, StepFailed, describe_failure
+from ..trainer.handover import HandOver
 from ..trainer.trainer import Trainer
 from .batches.batch import Batch
 from .clients.client import InferenceClient
@@ -37,12 +40,14 @@ class Learner:
         threads: int,
         timeout: float,
         takes_turns: bool = False,
+        owns_servers: bool = False,
     ) -> None:
         """`client` is None in a run that never samples.
 
         With `takes_turns`, the trainer and the embedded server share one memory, and never work at once.
+        With `owns_servers`, the servers are this process's children, and read its weights from memory.
         """
-        self._takes_turns = takes_turns
+        self._takes_turns, self._owns_servers = takes_turns, owns_servers
         self._trainer = trainer
         self._client = client
         self._scratch = scratch
@@ -51,7 +56,8 @@ class Learner:
         # Parts of torch keep the count for each thread, and the bits of a sum depend on it.
         self._thread.submit(lambda: torch.set_num_threads(threads))
         self._published: int | None = None
-        self._folders: set[Path] = set()
+        self._folders: dict[Path, int | None] = {}
+        """Each with the slot of shared memory that it links to."""
         self.after_publishing: Callable[[], Awaitable[None]] | None = None
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
@@ -95,15 +101,18 @@ class Learner:
         assert self._client is not None
         if version == self._published:
             return
-        # Only now, so that the new file takes the old one's pages: a virtual machine is slow to give others.
-        for unused in self._folders - self._client.folders_in_use():
+        if self._owns_servers:
+            self._client.withdraw_weights()
+        # Only now, so that these weights take the old pages: a virtual machine is slow to give others.
+        for unused in self._folders.keys() - self._client.folders_in_use():
             shutil.rmtree(unused, ignore_errors=True)
-            self._folders.remove(unused)
+            del self._folders[unused]
+        how = self._hand_over(self._client)
         # A server must never find a part of a folder, nor other weights under a name that it has seen.
         label = f"{self._launch}-{version}"
         staging, folder = self._scratch / "weights.partial", self._scratch / f"weights_{label}"
-        await self._write(self._trainer.write_weights, staging)
-        self._folders.add(staging.rename(folder))
+        await self._write(lambda into: self._trainer.write_weights(into, how), staging)
+        self._folders[staging.rename(folder)] = how.slot
         self._client.offer_weights(Weights(folder, label))
         self._published = version
         if self.after_publishing is not None:
@@ -128,6 +137,14 @@ class Learner:
 
     def close(self) -> None:
         self._thread.close()
+
+    def _hand_over(self, client: InferenceClient) -> HandOver:
+        cards = [replica.card for replica in client.replicas]
+        how = HandOver("bfloat16" if all(card.dtype == "bfloat16" for card in cards) else "float32")
+        if not self._owns_servers:
+            return how
+        free = next(slot for slot in itertools.count() if slot not in self._folders.values())
+        return replace(how, slot=free, as_published=any(card.kind != "rl" for card in cards))
 
     def _is_long_turn(self, batch: Batch) -> bool:
         tokens = sum(sample.rollout.sampled_tokens for sample in batch.samples)

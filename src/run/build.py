@@ -189,6 +189,7 @@ class Builder:
             threads=self.threads.trainer,
             timeout=timeout,
             takes_turns=self._takes_turns,
+            owns_servers=bool(self.serving and self.serving.processes),
         )
         self.cleanup.callback(learner.close)
         if client is not None:

@@ -112,7 +112,8 @@ class _Routes:
         if engine.failure is not None:
             return JSONResponse(engine.failure.body(), 503)
         state = {"weight_version": engine.weight_version, "deterministic": engine.model.deterministic}
-        return JSONResponse({"status": "ok", **state})
+        dtype = str(engine.model.dtype).removeprefix("torch.")
+        return JSONResponse({"status": "ok", **state, "dtype": dtype})
 
     async def models(self, _: Request) -> Response:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "rl"}

@@ -104,7 +104,9 @@ def _flags(config: EngineConfig, adapters: Adapters | None) -> list[str]:
         flags += ["--tensor-parallel-size", str(config.tensor_parallel)]
         flags += ["--distributed-executor-backend", "mp"]
     if config.device == "cpu":
-        flags += ["--dtype", "float32", "--enforce-eager"]
+        flags += ["--dtype", config.dtype.replace("auto", "float32"), "--enforce-eager"]
+    elif config.dtype != "auto":
+        flags += ["--dtype", config.dtype]
     if adapters:
         rank = next((rank for rank in _LORA_RANKS if rank >= adapters.rank), adapters.rank)
         flags += ["--enable-lora", "--max-lora-rank", str(rank), "--max-loras", str(adapters.at_once)]

@@ -25,6 +25,7 @@ from ..model.tree_support import largest_tree, takes_blocks
 from ..model.weights import load_weights
 from .communicator import Communicator
 from .config import TrainerConfig
+from .handover import HandOver, WeightWriter
 
 
 class TrainedModel:
@@ -58,6 +59,7 @@ class TrainedModel:
             checkpoint_activations(self.language_model)
         self.scorer = self._place(scorer)
         self._heads: Heads | None = None
+        self._writer = WeightWriter(self.language_model, communicator.rank)
 
     def add_heads(self, heads: Heads) -> None:
         """They go on from the starting model's, if it has heads of this kind."""
@@ -69,16 +71,19 @@ class TrainedModel:
         heads = self._heads.named_parameters(prefix="model_heads") if self._heads else ()
         return {**dict(self.language_model.named_parameters()), **dict(heads)}
 
-    def hand_over(self, folder: Path) -> None:
+    def hand_over(self, folder: Path, how: HandOver) -> None:
         """What an inference server needs."""
         if self._adapter is None:
-            self._communicator.write_weights(self.language_model, folder)
+            self._writer.write(folder, how)
         for write in self._snapshot_extras():
             write(folder)
 
     def save(self, folder: Path) -> None:
         """A folder for `from_pretrained`, which can start another run."""
-        self.hand_over(folder)
+        if self._adapter is None:
+            self._communicator.write_weights(self.language_model, folder)
+        for write in self._snapshot_extras():
+            write(folder)
         if self._communicator.rank == 0:
             self._tokenizer.save(folder)
 

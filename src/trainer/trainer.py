@@ -35,6 +35,7 @@ from .communicator import ALONE, Communicator
 from .config import AlgorithmName, TrainerConfig, check_schedule, learning_rate
 from .determinism import Determinism
 from .errors import Diverged, StepCancelled, StepFailed
+from .handover import HandOver
 from .model import TrainedModel
 from .objectives.base import Objective
 from .optimizer import Optimizer
@@ -254,9 +255,9 @@ class Trainer:
         return_freed_memory()
 
     @on_every_rank
-    def write_weights(self, folder: Path) -> None:
+    def write_weights(self, folder: Path, how: HandOver) -> None:
         """The hand-over to an inference server."""
-        self._trained.hand_over(folder)
+        self._trained.hand_over(folder, how)
 
     @on_every_rank
     def save_model(self, folder: Path) -> None:

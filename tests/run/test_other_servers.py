@@ -1,9 +1,12 @@
 """Whole runs against vLLM and SGLang: their stand-ins, and a real vLLM if TEST_VLLM_URL is set."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.support.models import build_model
 from tests.support.runs import LETTERS, rl
@@ -62,6 +65,24 @@ def test_a_server_that_restarts_gets_the_adapter_again(runner_for, tiny_model, k
         result = runner_for(server.base_url)("run", "--max-steps", 2, "--async-level", 0, *LORA).succeeded()
     assert "holds other weights" in result.output
     assert [row["rollouts/trained"] for row in result.metrics] == [8, 8]
+
+
+@pytest.mark.parametrize("dtypes", [["bfloat16"], ["bfloat16", "float16"]], ids=str)
+def test_matrices_go_in_bfloat16_only_if_every_server_holds_them_so(runner_for, tiny_model, dtypes):
+    sent = set()
+
+    async def note_types(route, body):
+        if route == "/collective_rpc":
+            file = Path(body["kwargs"]["weights_path"]) / "model.safetensors"
+            sent.update((file.is_symlink(), each.dim(), each.dtype) for each in load_file(file).values())
+
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serving(Vllm(tiny_model, hook=note_types))) for _ in dtypes]
+        for server, dtype in zip(servers, dtypes, strict=True):
+            server.dtype = dtype
+        runner_for([server.base_url for server in servers])("run", "--max-steps", 1).succeeded()
+    matrices = torch.bfloat16 if len(dtypes) == 1 else torch.float32
+    assert sent == {(False, 1, torch.float32), (False, 2, matrices)}
 
 
 def test_a_runs_groups_stay_whole_across_servers(runner_for, tiny_model):

@@ -54,15 +54,22 @@ def test_a_signal_to_every_process_saves_without_ckpt_and_prints_the_command(emb
     finish_beside_the_twin(run, callbacks(("PauseAt", {})))
 
 
-def test_sigkill_leaves_no_child_and_no_lock_and_resumes_exactly(embedded, run):
+def test_sigkill_leaves_no_child_no_lock_and_no_shared_memory_and_resumes_exactly(embedded, run):
     log, folder = embedded.root / "log", embedded.root / "run"
     args = embedded.args("run", *FLAGS, "--ckpt.interval", 2, *callbacks(("PauseAt", {"steps": [3]})))
     with launched(args, log) as process:
         paused = pause(folder)
         wait_for((folder / "checkpoints/step_2").exists)
         server = server_of(process)
+        (weights,) = folder.glob(".scratch/weights_*/model.safetensors")
+        opened = [
+            str(link.readlink()) for link in Path(f"/proc/{process.pid}/fd").iterdir() if link.is_file()
+        ]
+        # One copy, which the mapping holds open once more.
+        assert (weights.stat().st_nlink, sum("memfd:rl-weights" in name for name in opened)) == (0, 2)
         process.kill()
     wait_for(lambda: is_gone(server), 30)
+    assert not weights.exists()
     paused.unlink()
     finish_beside_the_twin(run, callbacks(("PauseAt", {})))
 

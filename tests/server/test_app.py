@@ -77,7 +77,8 @@ def other_model(tmp_path_factory):
 def test_the_model_and_its_limit_are_listed(server):
     (card,) = server.client.models.list()
     assert (card.id, card.max_model_len) == (server.name, 512)
-    assert server.call("/health") == (200, {"status": "ok", "weight_version": None, "deterministic": True})
+    health = {"status": "ok", "weight_version": None, "deterministic": True, "dtype": "float32"}
+    assert server.call("/health") == (200, health)
 
 
 def test_the_stock_client_completes_with_token_ids_and_logprobs(server):

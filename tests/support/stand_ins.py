@@ -1,6 +1,7 @@
 """Loopback stand-ins for vLLM and SGLang, with their traps. They sample from the real weights they are given.
 
 vLLM's answers are filled-in copies of vllm_answers.json, recorded from vLLM 0.32.0 on CPU.
+Those that the file lacks follow the source of 0.35.
 SGLang's follow the source of 1.0.1, and were never seen on a wire.
 """
 
@@ -118,6 +119,12 @@ class StandIn:
 
 
 class Vllm(StandIn):
+    dtype = "float32"
+
+    def on_server_info(self, body):
+        settings = f"model='tiny', kv_cache_dtype=auto, dtype=torch.{self.dtype}, max_seq_len=256"
+        return 200, {"vllm_config": settings, "vllm_env": {}, "system_env": {}}
+
     def complete(self, body):
         if body["model"] not in (str(self.path), *self.adapters):
             return recorded("no_model")

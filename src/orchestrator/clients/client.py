@@ -102,6 +102,11 @@ class InferenceClient:
         for replica in self.replicas:
             replica.offer(weights)
 
+    def withdraw_weights(self) -> None:
+        """No server starts to read the offered weights any more. One that needs them waits for the next."""
+        for replica in self.replicas:
+            replica.withdraw()
+
     async def confirm_weights(self) -> None:
         """Wait until every server holds the weights that were offered last."""
         await gather_or_cancel(self._wait_until_current(replica) for replica in self.replicas)

@@ -1,8 +1,10 @@
 """Waiting for a server to come up, and learning what it is."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...core.errors import RunError, UserError
@@ -27,6 +29,8 @@ class ModelCard:
     max_model_len: int | None
     is_deterministic: bool
     """Whether a request's answer is the same bits whatever else the server is doing."""
+    dtype: str | None = None
+    """The precision of its matrices, if it tells."""
 
 
 async def discover(address: Address, connection: Connection, config: ClientConfig, model: str) -> ModelCard:
@@ -71,4 +75,13 @@ async def _read_card(address: Address, connection: Connection, config: ClientCon
     limit = card.get("max_model_len")
     if limit and kind == "sglang":
         limit -= 1  # It refuses a request that could fill the context to the last token.
-    return ModelCard(str(kind), card["id"], limit, bool(health.get("deterministic")))
+    dtype = await _vllm_dtype(connection) if kind == "vllm" else health.get("dtype")
+    return ModelCard(str(kind), card["id"], limit, bool(health.get("deterministic")), dtype)
+
+
+async def _vllm_dtype(connection: Connection) -> str | None:
+    with suppress(RequestRejected, ServerUnreachable):  # The route is one of its development mode's.
+        settings = str((await connection.get("/server_info")).get("vllm_config"))
+        if found := re.search(r"\bdtype=torch\.(\w+)", settings):
+            return found[1]
+    return None

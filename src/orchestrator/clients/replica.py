@@ -64,6 +64,7 @@ class Replica:
         self._users: Counter[Weights | None] = Counter()
         self._deadlines: set[asyncio.Timeout] = set()
         self._asking: list[asyncio.Future[ServerUnreachable | ServerUnusable | None]] = []
+        self._on_offer = asyncio.Event()
         self._wake = asyncio.Event()
         self._settled = asyncio.Event()
         self._settled.set()
@@ -73,11 +74,16 @@ class Replica:
         """From now on, no request is sent until the server holds these weights, or later ones."""
         self._dialect = self._dialect or dialect_for(self.card.kind, weights, self._connection)
         self._wanted = weights
+        self._on_offer.set()
         self._wake.set()
+
+    def withdraw(self) -> None:
+        self._on_offer.clear()
 
     def weights_in_use(self) -> list[Weights]:
         """Those whose folders the server may still read."""
-        return [weights for weights in (self._wanted, self._loading, *self._kept) if weights]
+        offered = self._wanted if self._on_offer.is_set() else None
+        return [weights for weights in (offered, self._loading, *self._kept) if weights]
 
     async def confirm(self) -> None:
         """Ask the server anew, and bring it up to date. Raises `ServerUnreachable` or `ServerUnusable`."""
@@ -198,6 +204,8 @@ class Replica:
             self._losses += 1
         self._failed = None
         self._kept = [weights for weights in self._kept if weights.label in labels]
+        while self._wanted != self._held and not self._on_offer.is_set():
+            await self._on_offer.wait()
         if (wanted := self._wanted) and wanted != self._held:
             if wanted.label not in labels:
                 await self._load(self._dialect, wanted, labels)

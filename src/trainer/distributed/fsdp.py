@@ -1,6 +1,5 @@
 """Several processes, with the model's layers sharded among them by FSDP2."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ from transformers import PreTrainedModel
 from ...core.errors import UserError
 from ...model.blocks import find_blocks
 from ...model.devices import pick_device
-from ...model.shards import is_sharded
+from ...model.shards import gather, layer_of
 from ...model.weights import as_stored, config_files, index_file, named_weights, write_folder
 from ..communicator import Communicator
 from . import wire
@@ -91,9 +90,8 @@ class FSDPCommunicator(Communicator):
     def copy_share(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         writers, copies = _choose_writers(tensors, self.world_size), {}
         for name, tensor in tensors.items():
-            sharded: Any = tensor
-            whole = sharded.full_tensor() if is_sharded(tensor) else tensor
-            if writers[_layer_of(name)] == self.rank:
+            whole = gather(tensor)
+            if writers[layer_of(name)] == self.rank:
                 copies[name] = whole.to("cpu", copy=True).contiguous()
         return copies
 
@@ -156,14 +154,9 @@ def _choose_writers(tensors: Mapping[str, Tensor], ranks: int) -> dict[str, int]
     """A rank for each layer, whole, because a model's files may join or split the tensors of one."""
     sizes: Counter[str] = Counter()
     for name, tensor in tensors.items():
-        sizes[_layer_of(name)] += tensor.numel()
+        sizes[layer_of(name)] += tensor.numel()
     loads, writers = [0] * ranks, {}
     for layer, size in sizes.most_common():
         writers[layer] = loads.index(min(loads))
         loads[writers[layer]] += size
     return writers
-
-
-def _layer_of(name: str) -> str:
-    match = re.match(r".*?\.\d+\.", name)
-    return match[0] if match else name

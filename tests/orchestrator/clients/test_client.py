@@ -84,6 +84,47 @@ def test_a_rate_limit_is_waited_out_whatever_the_number_of_retries(start, scenar
     scenario(play, server, max_retries=0)
 
 
+def test_a_server_that_restarts_after_its_weights_were_withdrawn_waits_for_the_next(
+    start, scenario, tiny_model
+):
+    server = start()
+
+    async def play(client):
+        client.withdraw_weights()
+        assert client.folders_in_use() == set()
+        await ask(client)
+        server.restart()
+        server.calls.clear()
+        waiting = asyncio.create_task(ask(client))
+        await until(lambda: "/weight_info" in server.calls)
+        await asyncio.sleep(0.1)
+        assert "/collective_rpc" not in server.calls
+        client.offer_weights(Weights(tiny_model, "v2"))
+        await waiting
+
+    scenario(play, server)
+    assert labels(server) == ["v1", "v2"]
+
+
+def test_weights_that_a_server_is_reading_stay_in_use_when_they_are_withdrawn(start, scenario, tmp_path):
+    async def stall(route, body):
+        await until(lambda: body.get("new_version") != "v2" or seen)
+
+    seen, server = [], start(hook=stall)
+
+    async def play(client):
+        server.calls.clear()
+        client.offer_weights(Weights(tmp_path, "v2"))
+        await until(lambda: "/update_weight_version" in server.calls)
+        client.withdraw_weights()
+        seen.append(client.folders_in_use())
+        await ask(client)
+        seen.append(client.folders_in_use())
+
+    scenario(play, server)
+    assert seen == [{tmp_path}, set()]
+
+
 def test_a_failed_servers_work_moves_and_it_returns_with_the_current_weights(start, scenario, tiny_model):
     failing, steady = start(), start()
 

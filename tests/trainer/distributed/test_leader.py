@@ -16,6 +16,7 @@ from rl.model.source import ModelSource
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
 from rl.trainer.errors import StepCancelled
+from rl.trainer.handover import HandOver
 from tests.support.models import build_model
 from tests.support.samples import (
     SetAfter,
@@ -126,6 +127,16 @@ def test_other_models_train_alike_and_open_with_transformers(make_leader, tmp_pa
     assert relative_error(weights_of(opened), weights_of(alone.model)) < 1e-5
     again = saved_tensors(restore(make_leader(model, optim=SGD), tmp_path / "leader"), tmp_path / "again")
     torch.testing.assert_close(again, saved_tensors(alone, tmp_path / "alone"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("slot", [None, 0], ids=["file", "memory"])
+def test_two_workers_hand_over_the_same_bytes_as_one(make_leader, tmp_path, slot):
+    model = build_model(tmp_path / "model", "mixtral", **SMALL, num_key_value_heads=2, num_local_experts=3)
+    leader, alone = make_leader(model), make_trainer(model)
+    leader.write_weights(tmp_path / "two", HandOver("bfloat16", slot=slot))
+    alone.write_weights(tmp_path / "one", HandOver("bfloat16"))
+    two, one = (tmp_path / name / "model.safetensors" for name in ("two", "one"))
+    assert (two.is_symlink(), two.read_bytes()) == (slot is not None, one.read_bytes())
 
 
 def test_a_rank_holds_only_its_rows_of_the_layers(make_leader, tiny_model):
