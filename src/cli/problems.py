@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from statistics import fmean
@@ -21,16 +21,29 @@ from .terminal import show
 
 if TYPE_CHECKING:
     from ..orchestrator.environments.config import QAArgs
-    from ..orchestrator.environments.trial import Trial
+    from ..orchestrator.environments.trial import Doubt, Trial
 
 _SHOWN, _GRADED, _WIDTH = 5, 200, 400
+_PLAIN_KINDS = ("reference", "empty", "wrong")
+_DOUBTS: dict[Doubt, str] = {
+    "unmatchable": (
+        "the reference looks like a worked solution, which no plausible reply is sure to match. Name a "
+        "column of final answers with --answer-column, or mark each with #### and use number or math."
+    ),
+    "no_better": "the reference did not beat both other answers.",
+    "too_lax": "the reward is too lax: a near miss scored as well as the right answer.",
+    "too_strict": (
+        "the reward may be too strict: the right answer, in some usual form, scored like a wrong one. "
+        "That is fine if the prompt asks for a form that the reward accepts."
+    ),
+}
 
 
 def problems(
     data: Annotated[str, typer.Argument(help="A data file, a dataset folder or a hub dataset.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each problem.")] = False,
     grade: Annotated[
-        bool, typer.Option("--grade", help="Try the reward on the reference, an empty and a wrong answer.")
+        bool, typer.Option("--grade", help="Try the reward on right answers, wrong ones and near misses.")
     ] = False,
     reward: Annotated[
         list[str] | None, typer.Option(help="As in training, where exact is the default.")
@@ -56,6 +69,9 @@ def problems(
     delimiter: Annotated[str | None, typer.Option(help="The character between CSV cells, or tab.")] = None,
     info_column: Annotated[str | None, typer.Option(help="The column that a reward gets as info.")] = None,
     reward_timeout: Annotated[float | None, typer.Option(help="Seconds for one call of a grader.")] = None,
+    model_name: Annotated[
+        str | None, typer.Option(help="With --grade, the model whose tokenizer gives completion_ids.")
+    ] = None,
 ) -> None:
     """Show the problems in a dataset as training will read them."""
     args = _validate(
@@ -73,9 +89,11 @@ def problems(
         reward=reward or None,
         reward_timeout=reward_timeout,
     )
+    if model_name is not None and not grade:
+        raise UserError("--model-name gives a reward its completion_ids, so it needs --grade.")
     with _with_local_flags():
         if grade:
-            _grade(args, limit or _GRADED, as_json)
+            _grade(args, limit or _GRADED, as_json, model_name)
         else:
             _list(args, limit, as_json)
 
@@ -180,22 +198,34 @@ def _show_field(label: str, value: Any) -> None:
     show(f"  {label:<9} " + text.replace("\n", "\n" + " " * 12))
 
 
-def _grade(args: QAArgs, limit: int, as_json: bool) -> None:
+def _grade(args: QAArgs, limit: int, as_json: bool, model_name: str | None) -> None:
     from ..data.mixing import rows_with_ids
     from ..orchestrator.environments.qa import QAEnvironment
-    from ..orchestrator.environments.trial import try_reward
+    from ..orchestrator.environments.trial import FORMS, NEAR_MISSES, RewardTester
 
     with closing(QAEnvironment(args)) as environment:
         dataset = environment.dataset()
         chosen = [environment.problem(*pair) for pair in islice(rows_with_ids(dataset), limit)]
-        trials = asyncio.run(try_reward(environment, chosen))
+        types = {reward.type for reward in args.reward if reward.weight}
+        trials = asyncio.run(RewardTester(environment, types, _encoder(model_name)).try_all(chosen))
     if as_json:
+        groups = {"rewards": _PLAIN_KINDS, "forms": FORMS, "near_misses": NEAR_MISSES}
         _print_json(
-            {**_as_record(each.problem), "rewards": each.rewards, "errors": each.errors} for each in trials
+            _as_record(each.problem)
+            | {name: each.rewards_of(kinds) for name, kinds in groups.items()}
+            | {"errors": each.errors, "doubts": each.doubts}
+            for each in trials
         )
     else:
         show(f"Graded {len(trials):,} of the {len(dataset):,} problems in {args.dataset_name}.", "bold")
-        _show_trials(trials)
+        for kind in _PLAIN_KINDS:
+            _show_rewards(trials, kind)
+        for title, kinds in (("The right answer, as models write it:", FORMS), ("Near misses:", NEAR_MISSES)):
+            if tried := [kind for kind in kinds if any(kind in trial.replies for trial in trials)]:
+                show(title, "bold")
+                for kind in tried:
+                    _show_rewards(trials, kind)
+        _show_doubts(trials)
     if failures := [(each.problem.id, error) for each in trials for error in each.errors.values()]:
         problem_id, error = failures[0]
         raise RunError(
@@ -203,22 +233,35 @@ def _grade(args: QAArgs, limit: int, as_json: bool) -> None:
         )
 
 
-def _show_trials(trials: Sequence[Trial]) -> None:
-    for kind in ("reference", "empty", "wrong"):
-        rewards = [trial.rewards[kind] for trial in trials if kind in trial.rewards]
-        counts = Counter(float(f"{reward:.3g}") for reward in rewards)
-        notes = [f"mean {fmean(rewards):.3f}"] if rewards else []
-        if len(counts) > 3:
-            notes.append(f"from {min(rewards):.3g} to {max(rewards):.3g}")
-        else:
-            notes += [
-                f"{count:,} scored {reward:.3g}" for reward, count in sorted(counts.items(), reverse=True)
-            ]
-        if failed := sum(kind in trial.errors for trial in trials):
-            notes.append(f"{failed:,} failed")
-        show(f"  {kind:<9} {', '.join(notes) or 'not tried, since there are no answers'}")
-    if doubtful := [trial for trial in trials if trial.is_doubtful]:
-        show(f"\nIn {len(doubtful):,}, the reference did not beat both other answers. The first:")
-        _show_problem(doubtful[0].problem)
-        _show_field("wrong", doubtful[0].wrong_answer)
-        _show_field("rewards", doubtful[0].rewards)
+def _encoder(model_name: str | None) -> Callable[[str], list[int]]:
+    if model_name is None:
+        return lambda _: []
+    from ..orchestrator.standalone import find_tokenizer
+
+    tokenizer = find_tokenizer(model_name)
+    # A sampled reply ends in an end token.
+    return lambda text: [*tokenizer.encode(text), *sorted(tokenizer.end_token_ids)[:1]]
+
+
+def _show_rewards(trials: Sequence[Trial], kind: str) -> None:
+    rewards = [trial.rewards[kind] for trial in trials if kind in trial.rewards]
+    counts = Counter(float(f"{reward:.3g}") for reward in rewards)
+    notes = [f"mean {fmean(rewards):.3f}"] if rewards else []
+    if len(counts) > 3:
+        notes.append(f"from {min(rewards):.3g} to {max(rewards):.3g}")
+    else:
+        notes += [f"{count:,} scored {reward:.3g}" for reward, count in sorted(counts.items(), reverse=True)]
+    if failed := sum(kind in trial.errors for trial in trials):
+        notes.append(f"{failed:,} failed")
+    show(f"  {kind:<9} {', '.join(notes) or 'not tried, since there are no answers'}")
+
+
+def _show_doubts(trials: Sequence[Trial]) -> None:
+    for doubt, meaning in _DOUBTS.items():
+        if found := [trial for trial in trials if doubt in trial.doubts]:
+            show(f"\nIn {len(found):,}, {meaning} The first:", "yellow")
+            first, kind = found[0], found[0].doubts[doubt][0]
+            _show_problem(first.problem)
+            if kind != "reference":
+                _show_field(kind, first.replies[kind])
+                _show_field("rewards", first.rewards_of(["reference", kind]))

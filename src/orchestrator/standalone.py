@@ -100,7 +100,7 @@ async def run_rollouts(
     if tokenizer is None:
         sampler, origin = Sampler(environments, partial(ChatDialogue, endpoint=endpoint), timeout), Origin()
     else:
-        loaded = await asyncio.to_thread(_find_tokenizer, os.fspath(tokenizer))
+        loaded = await asyncio.to_thread(find_tokenizer, os.fspath(tokenizer))
         seq_len = seq_len or loaded.context_length or 2048
         sampler = RolloutSampler(environments, endpoint, loaded, seq_len=seq_len, timeout=timeout)
         origin = Origin(tokenizer=loaded.fingerprint)
@@ -123,7 +123,7 @@ async def _sample_by_problem(
     return [rollouts[position] for position in range(len(requests))]
 
 
-def _find_tokenizer(name: str) -> ChatTokenizer:
+def find_tokenizer(name: str) -> ChatTokenizer:
     from huggingface_hub import snapshot_download
 
     if (folder := Path(name).expanduser()).is_dir():

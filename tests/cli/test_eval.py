@@ -9,6 +9,7 @@ from rl.cli import main
 from rl.cli.eval.settings import resolve_eval_settings
 from rl.core.errors import UserError
 from rl.server.engine.engine import Engine
+from tests.support.faults import error, intercepting
 from tests.support.server import running_server
 
 SHORT = ["--eval.max-tokens", "4"]
@@ -160,3 +161,19 @@ def test_a_run_cuts_off_its_evaluations_and_not_its_training(runner_for, shared_
         "run", "--max-steps", 1, "--eval.temperature", 0.6, "--eval.top-p", 0.9
     ).succeeded()
     assert seen == {(1.0, 1.0), (0.6, 0.9)}
+
+
+def test_an_endpoint_that_refuses_temperature_and_limits_its_rate_fails_no_rollout(tiny_model, capsys):
+    limits = [error(429)] * 30
+
+    async def refuse(body, app):
+        if "temperature" in body:
+            return error(400, "Unsupported value: 'temperature'.")
+        return limits.pop() if limits else None
+
+    with running_server(tiny_model, wrap=intercepting(refuse, "/v1/chat/completions")) as url:
+        flags = ["--data", "data.jsonl", "--orchestrator.client.max-retries", "0", "--json", *SHORT]
+        assert main(["eval", "--base-url", url, *flags]) == 0
+    output = capsys.readouterr()
+    assert not limits and "refuses temperature" in output.err
+    assert [value for key, value in json.loads(output.out).items() if key.endswith("failed")] == [0]

@@ -12,12 +12,14 @@ _BETWEEN_BOXES = re.compile(r"[\s$\\()]*+(?:,|,? ?(?:\\text\{ ?)?(?:and|or))[\s$
 # `#### 18` marks an answer; `#### Step 2` and `#### 1. Add` are Markdown headings.
 _HASHES = re.compile(r"#### *+(?!\d++[.)] +\S)([^\w\n#]{0,6}\d.*+)")
 _STATES_THE_ANSWER = re.compile(
+    r"(?<!to find the )(?<!to get the )"
     r"(?:\banswer(?: to [\w ]{1,40}?)?[*_]{0,2} ?(?:[:=]|\bis\b:?)|\bfinal answer[*_]{0,2}(?= *\n)"
     r"|答案[是为:\uff1a]|####(?=.{1,1000}\Z))(?:\*\*(?=\s))?\s*+(?!\d++[.)] +[A-Z*].{0,200}\n\s*+\d++[.)] )",
     re.IGNORECASE,
 )
 _STATEMENT = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|[^\n]*", re.DOTALL)
-_SENTENCE_END = re.compile(r"(?<!\\right)\.\**(?: (?=[A-Z(*\d])|\Z)|。|,? (?:because|since)\b")
+_SENTENCE_END = re.compile(r"(?<!\\right)\.\**(?: (?=[A-Z(*\d])|\Z)|。|,? (?:because|since|which)\b")
+_CALCULATION = re.compile(r"\d ?(?:[-+*/x\xd7]|\\times|\\cdot|\\div) ?\$?[\d.,]++ ?= ?\$?\d")
 _WORD = r"(?!(?:sin|cos|tan|cot|sec|csc|log|ln|exp|sqrt|pi)\b)[A-Za-z]{2,}+"
 _OPENS_WITH_A_WORD = re.compile(rf"[*\s]*+(?:[A-Za-z] )?{_WORD}(?! ?[-+/^=(_]| ?\*[^*]|\d)")
 _LATEX_TEXT = re.compile(
@@ -91,6 +93,8 @@ def _statements(text: str, may_be_words: bool) -> Iterator[str]:
     for opening in reversed(list(_STATES_THE_ANSWER.finditer(text))):
         line = _STATEMENT.match(text, opening.end(), opening.end() + _LONGEST_STATEMENT)
         stated = _first_sentence(line[0] if line else "").strip()
+        if line and _CALCULATION.search(stated) and "=" in text[line.end() :]:
+            continue  # This "Answer:" opens the working.
         if re.search(r"\w", stated) and (may_be_words or not opens_with_a_word(stated)):
             yield stated
 

@@ -39,7 +39,8 @@ _BEFORE_A_TERM = re.compile(
 )
 _AFTER_A_TERM = re.compile(
     r"[abdefjkopqruvw]\b|[a-z]{1,2} ?\+|\(| ?\\(?!circ|degree|mu\b|Omega)[a-z]"
-    r"| ?(?:[inxyz]\b|pi\b|sqrt|[<>≤≥±_]|[-+*] ?(?:[A-Za-z]\b|[\\(π√]|sqrt)|/ ?[xyzn\\(π√]\b|, ?-?[\\∞])"
+    r"| ?(?:[inxyz]\b|pi\b|sqrt|[<>≤≥±_]|[-+*] ?(?:[A-Za-z]\b(?! [a-z]{2})|[\\(π√]|sqrt)"
+    r"|/ ?[xyzn\\(π√]\b|, ?-?[\\∞])"
 )
 _EQUATION = re.compile(r"(?:[-+] ?\d*+[a-z]\b|(?<![A-Za-z])[a-z](?:\^\S)? ?[-+])[^=\n]{0,80}+=[^=]*+\Z")
 # What stands between a number and the one before it.

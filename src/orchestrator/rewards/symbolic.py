@@ -10,13 +10,13 @@ import sympy  # type: ignore[import-untyped]
 from sympy.parsing import sympy_parser  # type: ignore[import-untyped]
 
 from .answers import after_thinking, expected_expressions
-from .final_answer import count_words, final_answer, opens_with_a_word
+from .final_answer import count_words, final_answer, is_unmarked_prose, opens_with_a_word
 
 _DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[][()])")
 _EMPHASIS = re.compile(r"\A\*\*|\*\*(?![\w(-])|`")
 _E_NOTATION = re.compile(r"(?<![\w.^])(\d++\.?\d*+|\.\d++)[eE]([-+]?)0*(\d{1,3})(?![\w^]|\.\d)")
 _MAY_BE_EULERS = re.compile(r"(?<![\d.])\d++e[-+]\d")
-_TRAILING_WORDS = re.compile(r"(?<=[\d}$)%])(?: [a-z]{3,}+)++\Z")
+_TRAILING_WORDS = re.compile(r"(?<=[\d}$)%])(?: [a-z]{3,}+| \([a-z ]{4,}+\))++\Z")
 _TEXT = re.compile(r"\\(?:text[a-z]{0,2}|mathrm|mbox) ?\{([^{}]*+)\}")
 _WORDS = re.compile(r"yes|no|odd|[^\W\d_]{4,}|[^\W\d_]{2,}(?: [^\W\d_]{2,})+")
 _DIGITS = 6
@@ -51,7 +51,9 @@ def _matches(reply: str, expected: str) -> bool:
     words = _as_text(expected)
     if _WORDS.fullmatch(words) or (_TEXT.search(expected) and words.isalpha()):
         return _as_text(final_answer(reply, may_be_words=True).text) == words
-    given = final_answer(reply, may_be_words=opens_with_a_word(expected)).text
+    given = final_answer(
+        reply, may_be_words=opens_with_a_word(expected) and not is_unmarked_prose(expected)
+    ).text
     return bool(math_verify.verify(_parse(expected), _parse(given), timeout_seconds=None))
 
 
