@@ -19,7 +19,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def commands_of(page):
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            # Only what makes the input of a later command.
+            yield from [["python", block]] if ".save_to_disk(" in block else []
+            continue
         for line in block.replace("\\\n", " ").splitlines():
             for command in line.split(" && "):
                 words = shlex.split(command, comments=True)
@@ -42,6 +46,9 @@ def follow(run, tiny_model, shared_server, tmp_path, monkeypatch):
         assert commands
         printed = ""
         for program, *words in commands:
+            if program == "python":
+                exec(words[0].replace("step_30", "step_2"), {})
+                continue
             if program == "cd":
                 monkeypatch.chdir(words[0])
                 continue
