@@ -41,13 +41,15 @@ class Learner:
         timeout: float,
         takes_turns: bool = False,
         owns_servers: bool = False,
+        streams: bool = False,
     ) -> None:
         """`client` is None in a run that never samples.
 
         With `takes_turns`, the trainer and the embedded server share one memory, and never work at once.
         With `owns_servers`, the servers are this process's children, and read its weights from memory.
+        A run that `streams` has them change weights in the middle of their requests.
         """
-        self._takes_turns, self._owns_servers = takes_turns, owns_servers
+        self._takes_turns, self._owns_servers, self._streams = takes_turns, owns_servers, streams
         self._trainer = trainer
         self._client = client
         self._scratch = scratch
@@ -113,7 +115,7 @@ class Learner:
         staging, folder = self._scratch / "weights.partial", self._scratch / f"weights_{label}"
         await self._write(lambda into: self._trainer.write_weights(into, how), staging)
         self._folders[staging.rename(folder)] = how.slot
-        self._client.offer_weights(Weights(folder, label))
+        self._client.offer_weights(Weights(folder, label, self._streams))
         self._published = version
         if self.after_publishing is not None:
             await self.after_publishing()

@@ -190,6 +190,7 @@ class Builder:
             timeout=timeout,
             takes_turns=self._takes_turns,
             owns_servers=bool(self.serving and self.serving.processes),
+            streams=self.plan.config.is_streaming,
         )
         self.cleanup.callback(learner.close)
         if client is not None:

@@ -130,7 +130,11 @@ class _Routes:
         self._authorize(request)
         with contextlib.ExitStack() as held:
             update = WeightUpdate.parse(await self._read(request, held))
-        await asyncio.wrap_future(self._engine.update_weights(Path(update.path), update.version))
+        # In the query, which a server that knows only how to wait ignores.
+        if (mode := request.query_params.get("mode", "wait")) not in ("wait", "keep"):
+            raise ApiError(400, "mode must be wait or keep.", param="mode")
+        done = self._engine.update_weights(Path(update.path), update.version, in_flight=mode == "keep")
+        await asyncio.wrap_future(done)
         return JSONResponse({"status": "ok", "weight_version": update.version})
 
     async def sleep(self, request: Request) -> Response:

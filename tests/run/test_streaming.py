@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -59,6 +60,38 @@ def test_steps_pass_a_slow_group_which_is_dropped_if_it_comes_too_late(runner_fo
     assert [
         int(label[-1]) >= 3 for label, body in server.sampled if body["seed"] == derive_seed(0, 0, 0)
     ] == [True]
+    assert_ledger(result, 8)
+
+
+def test_our_server_takes_new_weights_in_the_middle_of_a_slow_request(runner_for, tiny_model, monkeypatch):
+    versions = []
+
+    def stall_draw_0(app):
+        """Its first rollout gets one token from each version."""
+        engine, step = app.state.engine, app.state.engine._step
+
+        def slow_step():
+            for context, (_, generation) in list(engine._running.items()):
+                if generation.order.seed == derive_seed(derive_seed(0, 0, 0), 0):
+                    if engine.weight_version in versions:
+                        del engine._running[context]
+                        time.sleep(0.002)
+                    else:
+                        versions.append(engine.weight_version)
+            step()
+
+        engine._step = slow_step
+        monkeypatch.setattr(engine.model.runner, "recall", lambda contexts: [])
+        return app
+
+    flags = [*STREAMING, "--max-steps", 8, "--buffer.max-age", 8, "--orchestrator.client.timeout", 30]
+    with running_server(tiny_model, wrap=stall_draw_0) as base_url:
+        result = runner_for(base_url)("run", *flags, "--ckpt").succeeded()
+    assert len(versions) > 1 and versions[0].endswith("-0")
+    (step,) = [step for step in range(1, 9) if 0 in draws(result, step)]
+    assert step > int(versions[-1][-1])
+    assert {row["policy_version"] for row in result.rollouts(step) if row["draw"] == 0} == {0}
+    assert result.metrics[step - 1]["policy_lag/max"] == step - 1
     assert_ledger(result, 8)
 
 

@@ -262,6 +262,12 @@ def test_the_cache_does_not_outlive_the_weights(tiny_model, other_model):
         assert served.call("/v1/completions", {"prompt": "a", "weight_version": "step-0"})[0] == 409
 
 
+def test_an_update_in_an_unknown_mode_is_refused(server, other_model):
+    body = {"path": str(other_model), "version": "1"}
+    status, reply = server.call("/update_weights?mode=abort", body, "test-token")
+    assert (status, reply["error"]["param"], server.engine.weight_version) == (400, "mode", None)
+
+
 def test_an_update_needs_the_token(server, tiny_model, other_model):
     assert [server.update(other_model, token=token)[0] for token in (None, "", "wrong", "é")] == [401] * 4
     with serving(tiny_model, token=None) as served:

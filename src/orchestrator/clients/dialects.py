@@ -18,6 +18,8 @@ class Weights:
 
     folder: Path
     label: str
+    in_flight: bool = False
+    """Whether they should reach the requests under way, and not wait for them."""
 
     @property
     def path(self) -> str:
@@ -70,7 +72,8 @@ class OwnWeights(Dialect):
         return await self._label_at("/health")
 
     async def load(self, weights: Weights) -> None:
-        await self._connection.post("/update_weights", {"path": weights.path, "version": weights.label})
+        route = "/update_weights?mode=keep" if weights.in_flight else "/update_weights"
+        await self._connection.post(route, {"path": weights.path, "version": weights.label})
 
     def naming(self, weights: Weights) -> Json:
         return {"weight_version": weights.label}

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -38,6 +39,8 @@ class Engine:
         self._config = config
         self._folder: Path | None = None
         self._is_asleep = False
+        self._overtaken: weakref.WeakSet[Job] = weakref.WeakSet()
+        """Requests for the version that the server held when an update came in flight."""
         self._changed = threading.Condition()
         self._arrivals: list[Job | Command] = []
         self._running: dict[Context, tuple[Choice, Generation]] = {}
@@ -49,9 +52,9 @@ class Engine:
     def submit(self, job: Job) -> None:
         self._enqueue(job)
 
-    def update_weights(self, folder: Path, version: str) -> Future[None]:
-        """Earlier requests finish on the old weights, and later ones wait for the new."""
-        return self._schedule(partial(self._update, folder, version))
+    def update_weights(self, folder: Path, version: str, *, in_flight: bool = False) -> Future[None]:
+        """Earlier requests finish on the old weights or, `in_flight`, go on with the new. Later ones wait."""
+        return self._schedule(partial(self._update, folder, version, in_flight), in_flight)
 
     def sleep(self) -> Future[None]:
         """Give memory back until the next update. A request before that reads the last update again."""
@@ -63,8 +66,8 @@ class Engine:
             self._changed.notify()
         self._thread.join(_STOP_SECONDS)
 
-    def _schedule(self, run: Callable[[], None]) -> Future[None]:
-        task = Command(run, Future())
+    def _schedule(self, run: Callable[[], None], in_flight: bool = False) -> Future[None]:
+        task = Command(run, Future(), in_flight)
         task.done.set_running_or_notify_cancel()
         self._enqueue(task)
         return task.done
@@ -115,7 +118,7 @@ class Engine:
 
     def _admit(self) -> None:
         self._set_aside(self._scheduler.drop_cancelled())
-        if (command := self._scheduler.take_command()) is not None:
+        while (command := self._scheduler.take_command()) is not None:
             self._perform(command)
         self._set_aside(self._scheduler.fill())
         started = [(choice, choice.generation or self._start(choice)) for choice in self._scheduler.running]
@@ -128,7 +131,7 @@ class Engine:
 
     def _start(self, choice: Choice) -> Generation | None:
         job = choice.job
-        if job.weight_version not in (None, self.weight_version):
+        if not self._may_answer(job):
             held = "its starting weights" if self.weight_version is None else f"version {self.weight_version}"
             message = f"The request is for weight version {job.weight_version}, but the server holds {held}."
             job.fail(ApiError(409, message, param="weight_version", code="weight_version_mismatch"))
@@ -137,6 +140,9 @@ class Engine:
                 self._load(self.model.reader.read(self._folder))
             choice.generation = Generation(choice.index, job.orders[choice.index], self.tokenizer)
         return choice.generation
+
+    def _may_answer(self, job: Job) -> bool:
+        return job.weight_version in (None, self.weight_version) or job in self._overtaken
 
     def _perform(self, task: Command) -> None:
         # Only after `run` has returned, so that files are unmapped before the caller may delete them.
@@ -150,12 +156,17 @@ class Engine:
         else:
             task.done.set_result(None)
 
-    def _update(self, folder: Path, version: str) -> None:
+    def _update(self, folder: Path, version: str, in_flight: bool) -> None:
         try:
             weights = self.model.reader.read(folder)
             heads = self.model.steering.read(folder)
         except Exception as error:
             raise ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path") from None
+        self._overtaken = weakref.WeakSet(
+            filter(self._may_answer, self._scheduler.jobs() if in_flight else ())
+        )
+        # Their keys and values are computed again, so that each token comes from one version alone.
+        self._set_aside(self._scheduler.running)
         # A failure from here on stops the engine, so that a mixture of versions is never served.
         self._load(weights)
         self.model.steering.use(heads)

@@ -1,10 +1,11 @@
-"""Which sequences run next: in turns among clients, and never across a weight update."""
+"""Which sequences run next: in turns among clients, and on the right side of a weight update."""
 
 import bisect
 import heapq
 import itertools
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -32,10 +33,12 @@ class Job:
 
 @dataclass(frozen=True, eq=False)
 class Command:
-    """Runs while no sequence does. It raises `ApiError` only if it has changed nothing."""
+    """Runs once earlier requests have finished. It raises `ApiError` only if it has changed nothing."""
 
     run: Callable[[], None]
     done: Future[None]
+    in_flight: bool = False
+    """Whether it runs before the next pass instead. Even so, it never overtakes another command."""
 
     def fail(self, error: ApiError) -> None:
         if not self.done.done():
@@ -72,16 +75,20 @@ class Scheduler:
         self._capacity, self._may_pause = capacity, may_pause
         self._waiting: list[tuple[tuple[int, float, int], Choice | Command]] = []
         self._clients: dict[Hashable, dict[Job, _Progress]] = {}
+        self._overtaking: deque[Command] = deque()
         self._commands = 0
         self._arrivals = itertools.count()
 
     def __bool__(self) -> bool:
-        return bool(self.running or self._waiting)
+        return bool(self.running or self._waiting or self._overtaking)
 
     def add(self, work: Job | Command) -> None:
         if isinstance(work, Command):
-            heapq.heappush(self._waiting, ((self._commands, math.inf, 0), work))
-            self._commands += 1
+            if work.in_flight and not self._waiting_commands():
+                self._overtaking.append(work)
+            else:
+                heapq.heappush(self._waiting, ((self._commands, math.inf, 0), work))
+                self._commands += 1
             return
         open_turns = [choice.priority[1] for choice in self.running[:1]]
         open_turns += [turn for (_, turn, _), _ in self._waiting[:1] if turn < math.inf]
@@ -93,7 +100,9 @@ class Scheduler:
             self._wait(Choice(work, index, (self._commands, turn + index, arrival)))
 
     def take_command(self) -> Command | None:
-        """The next command, once all that came before it has finished."""
+        """The next command, once it may run."""
+        if self._overtaking:
+            return self._overtaking.popleft()
         if self.running or not self._waiting or not isinstance(command := self._waiting[0][1], Command):
             return None
         heapq.heappop(self._waiting)
@@ -122,7 +131,7 @@ class Scheduler:
 
     def drop_cancelled(self) -> list[Choice]:
         """Returns those of them that were running."""
-        jobs = {job for job in self._jobs() if job.cancelled.is_set()}
+        jobs = {job for job in self.jobs() if job.cancelled.is_set()}
         if not jobs:
             return []
         for job in jobs:
@@ -136,13 +145,16 @@ class Scheduler:
         return dropped
 
     def unfinished(self) -> list[Job | Command]:
-        return [*self._jobs(), *(work for _, work in self._waiting if isinstance(work, Command))]
+        return [*self.jobs(), *self._overtaking, *self._waiting_commands()]
+
+    def jobs(self) -> Iterator[Job]:
+        return (job for jobs in self._clients.values() for job in jobs)
+
+    def _waiting_commands(self) -> list[Command]:
+        return [work for _, work in self._waiting if isinstance(work, Command)]
 
     def _wait(self, choice: Choice) -> None:
         heapq.heappush(self._waiting, (choice.priority, choice))
-
-    def _jobs(self) -> Iterator[Job]:
-        return (job for jobs in self._clients.values() for job in jobs)
 
     def _close(self, job: Job) -> None:
         del self._clients[job.client][job]

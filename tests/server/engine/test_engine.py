@@ -18,6 +18,7 @@ from rl.server.engine.sampling import SamplingParams
 from rl.server.engine.scheduler import Job
 from rl.server.errors import ApiError
 from tests.support.models import ARCHITECTURES, build_model
+from tests.support.runs import wait_for
 
 LLAMA = ARCHITECTURES["llama"]
 LONG_ROPE = {
@@ -245,6 +246,34 @@ def test_an_update_waits_for_earlier_requests_and_holds_back_later_ones(tmp_path
     assert on_old != on_new
     assert (earlier.tokens, earlier.weight_version) == (on_old, None)
     assert (after.tokens, after.weight_version) == (on_new, "1")
+
+
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_after_an_update_in_flight_each_token_has_the_logprob_of_one_version(tmp_path, name):
+    old, new = build(tmp_path / "old", name), build(tmp_path / "new", name, seed=1)
+    order, inbox = SequenceRequest(prompt(70), 0, 12), queue.Queue()
+
+    def update_after_five_tokens(chunk):
+        inbox.put(chunk)
+        if inbox.qsize() == 5:
+            waiting.extend(submit(engine, [order], weight_version=version) for version in ("0", "other"))
+            updates.append(engine.update_weights(tmp_path / "absent", "bad", in_flight=True))
+            updates.append(engine.update_weights(new, "1", in_flight=True))
+
+    waiting, updates = [], []
+    with start(old, max_sequences=1) as engine:
+        engine.update_weights(old, "0").result(60)
+        engine.submit(Job([order], update_after_five_tokens, stream=True, weight_version="0"))
+        wait_for(lambda: inbox.qsize() == 12, 60)
+        overtaken, mistaken = (each.get(timeout=60) for each in waiting)
+        late = submit(engine, [order], weight_version="0").get(timeout=60)
+    chunks = list(inbox.queue)
+    assert [chunk.weight_version for chunk in chunks] == ["0"] * 5 + ["1"] * 7
+    tokens = [token for chunk in chunks for token in chunk.tokens]
+    assert_matches_forward_pass(old, [order], [tokens[:5]])
+    rest = replace(order, prompt=(*order.prompt, *(token.id for token in tokens[:5])))
+    assert_matches_forward_pass(new, [rest, order], [tokens[5:], overtaken.tokens])
+    assert (updates[0].exception().status, mistaken.status, late.status) == (400, 409, 409)
 
 
 def test_a_failure_while_copying_weights_stops_the_engine_rather_than_mix_versions(tiny_model, monkeypatch):

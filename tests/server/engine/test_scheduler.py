@@ -20,13 +20,21 @@ def drain(scheduler):
     """The jobs of the sequences, and the commands, as they end if the first that runs always ends next."""
     ended = []
     while scheduler:
-        if command := scheduler.take_command():
+        while command := scheduler.take_command():
             ended.append(command)
         scheduler.fill()
         if scheduler.running:
             ended.append(scheduler.running[0].job)
             scheduler.finish(scheduler.running[0])
     return ended
+
+
+def test_a_command_in_flight_overtakes_requests_but_no_other_command():
+    first, second, third = job("run"), job("run"), job("run")
+    early, waiting, late = (Command(print, Future(), in_flight) for in_flight in (True, False, True))
+    scheduler = scheduler_of(first, early, second, waiting, late, third)
+    assert set(scheduler.unfinished()) == {first, early, second, waiting, late, third}
+    assert drain(scheduler) == [early, first, second, waiting, late, third]
 
 
 def test_a_lone_clients_requests_run_in_the_order_of_arrival_and_none_is_paused():
