@@ -2,9 +2,11 @@
 
 import ctypes
 import gc
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 LARGEST_REUSED_BYTES = 32 << 20
@@ -27,6 +29,18 @@ def tune_memory() -> None:
 def return_freed_memory() -> None:
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def drop_mapped_pages(files: Iterable[Path]) -> None:
+    """Stop holding what has been read of `files`, which a library has mapped and not written to."""
+    names = {os.fsencode(file.resolve()) for file in files}
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
+            fields = line.split(maxsplit=5)
+            if fields[-1] in names:
+                start, end = (int(address, 16) for address in fields[0].split(b"-"))
+                size = ctypes.c_size_t(end - start)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -85,11 +85,12 @@ class StoredAdapter:
         left, right = (factors.down.T, factors.up.T) if transposed else (factors.up, factors.down)
         return torch.addmm(weight.float(), left, right, alpha=self.scale)
 
-    def merge_into(self, model: nn.Module) -> None:
+    def merge_into(self, model: nn.Module, keep: Callable[[Tensor], Tensor]) -> None:
+        """Each weight becomes what `keep` makes of the merged one."""
         weights, transposed = dict(model.named_parameters()), transposed_weights(model)
         self.check_fit({name: weight.shape for name, weight in weights.items()}, transposed)
         for name, weight in weights.items():
-            weight.data = self.merged(name, weight.data, transposed=name in transposed)
+            weight.data = keep(self.merged(name, weight.data, transposed=name in transposed))
 
 
 def transposed_weights(model: nn.Module) -> frozenset[str]:

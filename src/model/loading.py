@@ -1,34 +1,50 @@
 """Loading a Hugging Face causal language model."""
 
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
+from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from ..core.errors import UserError, first_line
+from ..core.memory import drop_mapped_pages
 from .adapter_files import StoredAdapter
-from .source import adapter_base, is_adapter
+from .shards import WHOLE, Share
+from .source import adapter_base, is_adapter, weight_files
+
+_HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_BYTES_BETWEEN_DROPS = 32 << 20
 
 
-def load_model(path: Path, device: torch.device | str) -> PreTrainedModel:
-    """The model in `path`, in full precision and evaluation mode. No code of the model's own is run.
+def load_model(
+    path: Path, device: torch.device | str, dtype: torch.dtype = torch.float32, share: Share = WHOLE
+) -> PreTrainedModel:
+    """The model in `path`, in evaluation mode. No code of the model's own is run.
 
+    Its matrices are in `dtype`, and its vectors and buffers in float32. They go to `device` one at a time.
     An adapter's folder gives its base model, with the adapter merged in.
     """
-    adapter = StoredAdapter.read(path) if is_adapter(path) else None
-    model = _from_pretrained(path if adapter is None else adapter_base(path).path)
-    _remove_shortcuts(model)
-    if adapter is not None:
-        adapter.merge_into(model)
-    for parameter in model.parameters():
-        # A tensor that is mapped from its file changes with the file, and its alignment changes
-        # how some kernels round.
-        mapped = not parameter.untyped_storage().resizable()
-        parameter.data = parameter.data.to(device, copy=mapped)
+
+    def keep(tensor: Tensor) -> Tensor:
+        return share.copy(tensor, device, dtype if tensor.dim() > 1 else torch.float32)
+
+    if is_adapter(path):
+        adapter = StoredAdapter.read(path)
+        # So that the sum is rounded only once.
+        model = load_model(adapter_base(path).path, "cpu", torch.float32, share)
+        adapter.merge_into(model, keep)
+    else:
+        model = _from_pretrained(path, keep)
+        _remove_shortcuts(model)
     torch.nn.Module.to(model, device).eval()
     return model
 
@@ -47,9 +63,9 @@ def empty_model(path: Path) -> PreTrainedModel:
     return model
 
 
-def _from_pretrained(path: Path) -> PreTrainedModel:
+def _from_pretrained(path: Path, keep: Callable[[Tensor], Tensor]) -> PreTrainedModel:
     try:
-        with quiet_transformers():
+        with quiet_transformers(), _one_at_a_time(weight_files(path), keep):
             loaded: Any = AutoModelForCausalLM.from_pretrained(
                 path,
                 dtype=torch.float32,
@@ -68,6 +84,45 @@ def _from_pretrained(path: Path) -> PreTrainedModel:
     if mismatched := sorted(loaded[1]["mismatched_keys"]):
         raise UserError(f"The shape of {mismatched[0][0]} in {path} is not what its config.json says.")
     return model
+
+
+@contextmanager
+def _one_at_a_time(files: list[Path], keep: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Replace each parameter with what `keep` makes of it, as soon as transformers has put it in place.
+
+    It must be a copy. A tensor that is mapped from its file changes with the file, and its alignment changes
+    how some kernels round.
+    """
+    thread, stored_as, kept, read = threading.get_ident(), _half_type(files), WeakIdKeyDictionary(), 0
+
+    def on_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        nonlocal read
+        if threading.get_ident() != thread or parameter in kept:
+            return
+        if parameter.is_meta:
+            # transformers then hands over the file's own pages, where a conversion would read them all.
+            if stored_as and parameter.dim() > 1 and parameter.is_floating_point():
+                parameter.data = parameter.data.to(stored_as)
+            return
+        read += parameter.nbytes
+        parameter.data, kept[parameter] = keep(parameter.data), True
+        if read > _BYTES_BETWEEN_DROPS:
+            read = 0
+            drop_mapped_pages(files)
+
+    # Its threads would convert the whole model ahead of time.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    with register_module_parameter_registration_hook(on_parameter):
+        yield
+
+
+def _half_type(files: list[Path]) -> torch.dtype | None:
+    """The 16-bit type of the files' numbers, if they all have the same."""
+    found = set()
+    for file in files:
+        opened: Any = safe_open(file, "pt")
+        found |= {opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118 (not a dict)
+    return _HALF_TYPES.get(found.pop()) if len(found) == 1 else None
 
 
 def _remove_shortcuts(model: PreTrainedModel) -> None:

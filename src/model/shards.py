@@ -1,10 +1,41 @@
 """Tensors whose rows are spread over several processes. A plain tensor is its own only shard."""
 
+import mmap
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one of several processes reads of a model: its own rows of the tensors that have these shapes."""
+
+    rank: int = 0
+    world_size: int = 1
+    shapes: frozenset[torch.Size] = frozenset()
+
+    def rows(self, count: int) -> slice:
+        each = -(-count // self.world_size)
+        return slice(self.rank * each, (self.rank + 1) * each)
+
+    def copy(self, tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
+        """Of the same shape. The other processes' rows are neither read nor given memory."""
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
+            dtype = tensor.dtype  # Quantised numbers mean nothing without their scales.
+        if tensor.shape not in self.shapes:
+            return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+        pages = mmap.mmap(-1, tensor.numel() * dtype.itemsize, mmap.MAP_PRIVATE)
+        copy = torch.frombuffer(pages, dtype=dtype).view(tensor.shape)
+        # By the first row, every process tells alike whether a stored output layer repeats the embedding.
+        for rows in (slice(1), self.rows(len(tensor))):
+            copy[rows] = tensor[rows]
+        return copy
+
+
+WHOLE = Share()
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -35,6 +66,6 @@ def fill(tensor: Tensor, whole: Tensor) -> None:
     """Copy this process's rows of `whole` into `tensor`."""
     if is_sharded(tensor):
         sharded: Any = tensor
-        rows = -(-len(whole) // sharded.device_mesh.size())
-        whole = whole[sharded.device_mesh.get_local_rank() * rows :][:rows]
+        mesh = sharded.device_mesh
+        whole = whole[Share(mesh.get_local_rank(), mesh.size()).rows(len(whole))]
     own_rows(tensor).copy_(whole)
