@@ -18,6 +18,7 @@ def pytest_configure(config):
     if not config.getoption("--gpu"):
         # So that the device "auto" is the CPU on every host, in child processes too.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, as it is imported.
     elif not config.option.markexpr:
         config.option.markexpr = "gpu or any_device"
 

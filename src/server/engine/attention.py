@@ -22,7 +22,7 @@ IMPLEMENTATION = "rl_blocks"
 
 
 @dataclass(frozen=True)
-class _LayerStore:
+class LayerStore:
     keys: Tensor  # [block, head, feature, position]
     values: Tensor  # [block, head, position, feature]
 
@@ -32,18 +32,21 @@ class BlockStore:
 
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
-        self._layers: list[_LayerStore] = []
+        self._layers: list[LayerStore] = []
 
     @property
     def bytes_per_block(self) -> int:
         return sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in self._layers)
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> _LayerStore:
+    def layer(self, index: int, key: Tensor, value: Tensor) -> LayerStore:
         if index == len(self._layers):
-            keys = key.new_empty(self.blocks, key.shape[1], key.shape[2], BLOCK_SIZE)
-            values = value.new_empty(self.blocks, value.shape[1], BLOCK_SIZE, value.shape[2])
-            self._layers.append(_LayerStore(keys, values))
+            self._layers.append(self._allocate(key, value))
         return self._layers[index]
+
+    def _allocate(self, key: Tensor, value: Tensor) -> LayerStore:
+        keys = key.new_empty(self.blocks, key.shape[1], key.shape[2], BLOCK_SIZE)
+        values = value.new_empty(self.blocks, value.shape[1], BLOCK_SIZE, value.shape[2])
+        return LayerStore(keys, values)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Pass:
             output[bucket.rows] = _attend(query[bucket.rows], layer, bucket, cap)
         return output
 
-    def _write(self, layer: _LayerStore, key: Tensor, value: Tensor) -> None:
+    def _write(self, layer: LayerStore, key: Tensor, value: Tensor) -> None:
         layer.keys[self._blocks, :, :, self._offsets] = key
         layer.values[self._blocks, :, self._offsets] = value
         for length, sources, targets in self._copies:  # After the writes, which a fork may copy.
@@ -152,7 +155,7 @@ def _group_forks(forks: Sequence[Fork], device: torch.device) -> list[tuple[int,
     return copies
 
 
-def _attend(query: Tensor, layer: _LayerStore, bucket: _Bucket, cap: float | None) -> Tensor:
+def _attend(query: Tensor, layer: LayerStore, bucket: _Bucket, cap: float | None) -> Tensor:
     tokens, heads, features = query.shape
     width = bucket.unseen.shape[2] // BLOCK_SIZE
     per_block = query[:, :, None].expand(-1, -1, width, -1).reshape(-1, features)

@@ -40,6 +40,9 @@ class BlockModel:
         """Whether a pass with this many tokens, which attend to this many keys in all, takes no more."""
         return tokens >= _PASS_TOKENS or keys >= _PASS_KEYS
 
+    def check(self, nodes: Sequence[Node]) -> None:
+        """Raise if this way of running the model fails a test of its own, on some tokens of block 0."""
+
     def run(
         self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
     ) -> Tensor:

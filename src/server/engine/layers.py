@@ -90,11 +90,12 @@ class TiledLinear(Linear):
         return _in_tiles(lambda tile: F.linear(tile, self._parts[0], self.bias), inputs)
 
 
-def make_invariant(model: nn.Module) -> dict[str, Linear]:
+def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict[str, Linear]:
     """Swap the layers in place. Returns the new linear layers, by the name of the weight that each took."""
     names = {id(weight): name for name, weight in model.named_parameters()}
     packable: dict[tuple[object, ...], bool] = {}
     swapped = {}
+    is_on_gpu = any(weight.is_cuda for weight in model.parameters())
     for path in [path for path, _ in model.named_modules()]:
         module = model.get_submodule(path)
         if type(module) in (nn.Linear, Conv1D):
@@ -102,18 +103,23 @@ def make_invariant(model: nn.Module) -> dict[str, Linear]:
             name = names[id(module.weight)]
             if name in swapped:
                 raise NotImplementedError("two of its linear layers share a weight")
-            swapped[name] = _linear_for(module, packable)
+            swapped[name] = linear(module) if linear else _linear_for(module, packable)
             model.set_submodule(path, swapped[name])
         elif isinstance(module, _ACTIVATIONS):
-            _wrap(module, _in_whole_vectors)
-        elif type(module).__name__.endswith("Norm"):
+            if not is_on_gpu:
+                _wrap(module, _in_whole_vectors)
+        elif is_norm(module):
             # On a GPU, the order of a sum within a row depends on the number of rows.
-            if any(weight.is_cuda for weight in module.parameters()):
+            if is_on_gpu:
                 _wrap(module, _in_tiles)
         elif not isinstance(module, nn.Embedding) and any(w.ndim > 1 for w in module.parameters(False)):
             # Such as experts, whose row counts vary in more ways than one trial can show.
             raise NotImplementedError(f"{path} multiplies by a matrix of its own")
     return swapped
+
+
+def is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
 
 
 def _linear_for(layer: nn.Linear | Conv1D, packable: dict[tuple[object, ...], bool]) -> Linear:

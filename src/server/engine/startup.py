@@ -1,5 +1,6 @@
 """Loading the model, and finding by trial the fastest runner that is right for it."""
 
+import gc
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,28 +51,44 @@ def load_runner(path: Path, config: InferenceConfig, context_length: int | None)
     expected = model(input_ids=torch.tensor([tokens], device=device), use_cache=False).logits[0]
     if not expected.isfinite().any(-1).all() or expected.isnan().any():
         raise UserError(f"The model in {path} gives logits that are not numbers: its weights are damaged.")
-    try:
-        block_model = BlockModel(model)
-        block_bytes = _try_batching(block_model, tokens, expected, length)
-    except torch.OutOfMemoryError:
-        raise  # The slow runner has other bits, so a busy GPU must not choose it.
-    except Exception as error:  # A model that was not written for this can fail in any way.
-        logger.debug("Batching is not possible: %s", first_line(error), exc_info=True)
-    else:
-        return_freed_memory()  # Packing has freed a model's worth.
-        blocks, length = _size_cache(config, block_bytes, length)
-        steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
-        batched = BatchedRunner(block_model, blocks)
-        if device.type == "cuda":
-            # The first pass takes the cache's memory: now, before a trainer on the same GPU can.
-            _step_through(batched, tokens[:1])
-        return LoadedModel(batched, reader, steering, vocabulary, length, True)
+    passed_over = ""
+    for with_kernels in (True, False) if _suits_kernels(device) else (False,):
+        try:
+            block_model = _with_kernels(model, config) if with_kernels else BlockModel(model)
+            block_bytes = _try_batching(block_model, tokens, expected, length)
+        except torch.OutOfMemoryError:
+            raise  # A slower runner has other bits, so a busy GPU must not choose it.
+        except Exception as error:  # A model that was not written for this can fail in any way.
+            passed_over = first_line(error)
+            logger.debug("This way of batching is not possible: %s", passed_over, exc_info=True)
+        else:
+            if passed_over:
+                logger.warning("The server samples slowly, without its GPU kernels: %s", passed_over)
+            return_freed_memory()  # Packing has freed a model's worth.
+            blocks, length = _size_cache(config, block_bytes, length)
+            steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
+            batched = BatchedRunner(block_model, blocks)
+            if device.type == "cuda":
+                # The first pass takes the cache's memory: now, before a trainer on the same GPU can.
+                _step_through(batched, tokens[:1])
+            return LoadedModel(batched, reader, steering, vocabulary, length, True)
+        model = block_model = None  # type: ignore[assignment]
+        gc.collect()  # The changed model refers to itself, and must go before the unchanged one is loaded.
+        model = load_model(path, device).requires_grad_(False)
     logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
-    model = block_model = None  # type: ignore[assignment]  # Freed before the unchanged model is loaded.
-    model = load_model(path, device)
     runner, repeats = _plain_runner(model, tokens, expected)
     steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
     return LoadedModel(runner, reader, steering, vocabulary, length, repeats)
+
+
+def _suits_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _with_kernels(model: PreTrainedModel, config: InferenceConfig) -> BlockModel:
+    from .cuda.model import GraphModel  # It needs Triton, which not every build of torch brings.
+
+    return GraphModel(model, config.max_sequences)
 
 
 def _try_batching(model: BlockModel, tokens: list[int], expected: Tensor, length: int) -> int:
@@ -80,6 +97,7 @@ def _try_batching(model: BlockModel, tokens: list[int], expected: Tensor, length
     ours, theirs = _chain(tokens, 0), _chain(tokens[::-1] * 3, 1)[:length]
     # A token at the last position exposes rotary embeddings that change with the longest sequence.
     far = Node(tokens[0], length - 1, Block((2,)))
+    model.check(ours)
     alone = [model.run(store, part, [], range(len(part))) for part in (ours[:-1], ours[-1:])]
     if not _close(torch.cat(alone), expected):
         raise NotImplementedError("its logits differ from a plain forward pass")
