@@ -6,9 +6,9 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,12 +22,26 @@ from .batches.batch import Batch
 from .clients.client import InferenceClient
 from .clients.dialects import Weights
 
+T = TypeVar("T")
+
 # Taking memory again costs as much as training on a hundred tokens or so, whatever the model's size.
 LONG_TURN_TOKENS = 2048
 
 
 class TrainerBroken(RunError):
     """The trainer failed or hangs in mid-step, so its state must not be saved."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharing:
+    """What the trainer has in common with the run's servers."""
+
+    host: bool = False
+    """They are this process's children, and read the weights from its memory."""
+    cores: bool = False
+    """They take turns with it on a CPU, and each frees memory for the other's long turns."""
+    gpu: bool = False
+    """They take turns with it on a GPU, which has no room for both at work."""
 
 
 class Learner:
@@ -39,17 +53,11 @@ class Learner:
         *,
         threads: int,
         timeout: float,
-        takes_turns: bool = False,
-        owns_servers: bool = False,
-        streams: bool = False,
+        sharing: Sharing,
+        streams: bool,
     ) -> None:
-        """`client` is None in a run that never samples.
-
-        With `takes_turns`, the trainer and the embedded server share one memory, and never work at once.
-        With `owns_servers`, the servers are this process's children, and read its weights from memory.
-        A run that `streams` has them change weights in the middle of their requests.
-        """
-        self._takes_turns, self._owns_servers, self._streams = takes_turns, owns_servers, streams
+        """`client` is None in a run that never samples. One that `streams` changes weights in flight."""
+        self._sharing, self._streams = sharing, streams
         self._trainer = trainer
         self._client = client
         self._scratch = scratch
@@ -64,11 +72,12 @@ class Learner:
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
 
-    async def start_step(self, batch: Batch) -> Future[dict[str, float]]:
-        if self._client is not None and self._is_long_turn(batch):
-            for replica in self._client.replicas:
-                await replica.sleep()
+    async def make_room(self, batch: Batch) -> None:
+        """Put the servers to sleep, if training on `batch` needs their memory."""
+        if self._client is not None and (self._sharing.gpu or self._is_long_turn(batch)):
+            await self._client.sleep()
 
+    def start_step(self, batch: Batch) -> Future[dict[str, float]]:
         def train() -> dict[str, float]:
             started = time.perf_counter()
             metrics = self._trainer.step(batch.samples, batch.step)
@@ -103,7 +112,7 @@ class Learner:
         assert self._client is not None
         if version == self._published:
             return
-        if self._owns_servers:
+        if self._sharing.host:
             self._client.withdraw_weights()
         # Only now, so that these weights take the old pages: a virtual machine is slow to give others.
         for unused in self._folders.keys() - self._client.folders_in_use():
@@ -115,15 +124,15 @@ class Learner:
         staging, folder = self._scratch / "weights.partial", self._scratch / f"weights_{label}"
         await self._write(lambda into: self._trainer.write_weights(into, how), staging)
         self._folders[staging.rename(folder)] = how.slot
+        if self._sharing.gpu:
+            await self._call(self._trainer.release_memory)
         self._client.offer_weights(Weights(folder, label, self._streams))
         self._published = version
         if self.after_publishing is not None:
             await self.after_publishing()
 
     async def rescore(self, prompt: Sequence[int], sampled: Sequence[int], temperature: float) -> list[float]:
-        job = self._thread.submit(lambda: self._trainer.rescore(prompt, sampled, temperature))
-        await self._wait(job)
-        return job.result()
+        return await self._call(lambda: self._trainer.rescore(prompt, sampled, temperature))
 
     async def save_model(self, folder: Path, annotate: Callable[[Path], None]) -> None:
         """Write a Hugging Face folder that appears whole or not at all. `annotate` adds files to it."""
@@ -143,14 +152,19 @@ class Learner:
     def _hand_over(self, client: InferenceClient) -> HandOver:
         cards = [replica.card for replica in client.replicas]
         how = HandOver("bfloat16" if all(card.dtype == "bfloat16" for card in cards) else "float32")
-        if not self._owns_servers:
+        if not self._sharing.host:
             return how
         free = next(slot for slot in itertools.count() if slot not in self._folders.values())
         return replace(how, slot=free, as_published=any(card.kind != "rl" for card in cards))
 
     def _is_long_turn(self, batch: Batch) -> bool:
         tokens = sum(sample.rollout.sampled_tokens for sample in batch.samples)
-        return self._takes_turns and tokens >= LONG_TURN_TOKENS
+        return self._sharing.cores and tokens >= LONG_TURN_TOKENS
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        job = self._thread.submit(work)
+        await self._wait(job)
+        return job.result()
 
     async def _write(self, write: Callable[[Path], None], folder: Path) -> None:
         with writing(folder):

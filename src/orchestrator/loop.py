@@ -64,7 +64,8 @@ class Orchestrator:
         await self._finish()
 
     async def _step(self, batch: Batch, started: float) -> None:
-        training = await self.learner.start_step(batch)
+        await self.grace.allow(self.learner.make_room(batch))
+        training = self.learner.start_step(batch)
         self.reporter.on_phase("sampling and training")
         sampling_failure = await self.batches.prefetch()
         sampling_seconds = time.perf_counter() - started

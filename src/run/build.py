@@ -28,14 +28,14 @@ from ..orchestrator.clients.client import InferenceClient, ServerInfo
 from ..orchestrator.environments.task import Task, load_task, uses_judge
 from ..orchestrator.evaluation import Evaluator, require_held_out
 from ..orchestrator.grace import Grace
-from ..orchestrator.learner import Learner
+from ..orchestrator.learner import Learner, Sharing
 from ..orchestrator.loop import Orchestrator
 from ..orchestrator.prefetch import Prefetcher
 from ..orchestrator.progress import Progress
 from ..orchestrator.reporting import Reporter
 from ..orchestrator.rollouts.sampler import RoutedSampler
 from ..trainer.trainer import Trainer
-from .checks import check_server_kinds
+from .checks import check_servers
 from .config import RunConfig
 from .cores import Threads
 from .display import Display
@@ -45,7 +45,7 @@ from .ranks import Ranks
 from .resume.plan import LaunchPlan
 from .resume.problems import saved_problems
 from .resume.record import PART, LaunchPart, LaunchRecord
-from .serving import Serving
+from .serving import Serving, vllm_shares_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -166,7 +166,7 @@ class Builder:
         self.cleanup.push_async_callback(client.close)
         self.display.show_activity("Waiting for the server")
         served = await self.serving.connect(client)
-        check_server_kinds(self.plan.config, [replica.card.kind for replica in client.replicas])
+        check_servers(self.plan.config, self.source, [replica.card for replica in client.replicas])
         timeout = self.plan.config.orchestrator.environment_timeout
         sampler = RoutedSampler(task, client, tokenizer, seq_len=self._seq_len(served), timeout=timeout)
         return _Servers(client, sampler, served.inexact_reason)
@@ -188,8 +188,11 @@ class Builder:
             self.folder.scratch,
             threads=self.threads.trainer,
             timeout=timeout,
-            takes_turns=self._takes_turns,
-            owns_servers=bool(self.serving and self.serving.processes),
+            sharing=Sharing(
+                host=bool(self.serving and self.serving.processes),
+                cores=self._takes_turns,
+                gpu=vllm_shares_gpus(self.plan.config),
+            ),
             streams=self.plan.config.is_streaming,
         )
         self.cleanup.callback(learner.close)

@@ -1,14 +1,16 @@
 """What a run's algorithm needs from its config, and the keys that it would ignore."""
 
 import importlib.util
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from ..core.config import flag_name
 from ..core.errors import UserError
+from ..model.source import ModelSource, adapter_base, is_adapter, read_json_object
 from ..trainer.algorithms import ALGORITHMS
 from .config import LogConfig, RunConfig
 from .dump import saved_table, to_toml
@@ -16,6 +18,11 @@ from .ranks import check_workers
 from .resume.changes import refuse_what_cannot_work
 from .resume.plan import LaunchPlan
 from .serving import check_serving
+
+if TYPE_CHECKING:
+    from ..orchestrator.clients.discovery import ModelCard
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING_KEYS = (
     "orchestrator.rollouts_per_example",
@@ -73,12 +80,32 @@ def check_algorithm(config: RunConfig) -> None:
         )
 
 
-def check_server_kinds(config: RunConfig, kinds: Iterable[str]) -> None:
-    if config.method.decodes_with_heads and (other := next((kind for kind in kinds if kind != "rl"), None)):
+def check_servers(config: RunConfig, source: ModelSource, cards: Sequence["ModelCard"]) -> None:
+    if config.trainer.lora:
+        _check_adapter_support(source, [card.vllm_release for card in cards if card.kind == "vllm"])
+    other = next((card.kind for card in cards if card.kind != "rl"), None)
+    if config.method.decodes_with_heads and other:
         raise UserError(
             f"{other} cannot decode with ILQL's heads, so it would evaluate plain imitation. "
             "Use the embedded server or `rl serve`, or pass --no-eval."
         )
+
+
+def _check_adapter_support(source: ModelSource, vllm_releases: Sequence[tuple[int, int] | None]) -> None:
+    """A new adapter changes nothing, so no trial can show that a server ignores it."""
+    if not vllm_releases:
+        return
+    base = adapter_base(source.path) if is_adapter(source.path) else source
+    if not str(read_json_object(base.path / "config.json").get("model_type")).startswith("qwen3_5"):
+        return
+    fault = "Before 0.33, vLLM ignores an adapter of a Qwen3.5 model, and samples from the base model."
+    if old := next((release for release in vllm_releases if release and release < (0, 33)), None):
+        raise UserError(
+            f"{fault} This one is {old[0]}.{old[1]}. "
+            "Upgrade it, use the embedded server, or train without LoRA."
+        )
+    if None in vllm_releases:
+        logger.warning("%s This one does not tell its release, so make sure of it.", fault)
 
 
 def _ignored_keys(config: RunConfig) -> Iterator[tuple[str, str]]:

@@ -44,20 +44,12 @@ def count_workers(config: RunConfig) -> tuple[int, int]:
 
 
 def check_workers(config: RunConfig) -> None:
-    workers, here = count_workers(config)
+    workers, _ = count_workers(config)
     if config.trainer.workers not in (1, workers):
         raise UserError(
             f"trainer.workers is {config.trainer.workers}, but torchrun started {workers}. "
             f"Pass --trainer.workers {workers}, or leave it at 1, which takes what torchrun gives."
         )
-    inference, device = config.inference, config.trainer.device
-    if inference.engine == "vllm" and device != "cpu":
-        first = int(device.partition(":")[2] or 0)
-        if here > 1 and (taken := sorted(set(range(first, first + here)) & set(inference.gpus))):
-            raise UserError(
-                f"The trainer's {here} workers use GPUs {first} to {first + here - 1}, and vLLM would fill "
-                f"the memory of GPU {taken[0]}. Change --inference.gpus or --trainer.device."
-            )
 
 
 class Ranks:

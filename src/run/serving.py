@@ -14,6 +14,7 @@ from ..server.config import InferenceConfig
 from ..server.process import ServerProcess, embedded_program
 from ..server.vllm import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
 from .config import RunConfig
+from .ranks import count_workers
 
 if TYPE_CHECKING:
     from ..orchestrator.clients.client import InferenceClient, ServerInfo
@@ -66,14 +67,38 @@ def check_serving(config: RunConfig) -> None:
     elif client.server_type != "auto":
         raise UserError("--orchestrator.client.server-type describes base_url, which is not set.")
     elif inference.engine == "vllm":
-        device = config.trainer.device
-        if device != "cpu" and (index := int(device.partition(":")[2] or 0)) in inference.gpus:
+        if vllm_shares_gpus(config) and config.batches_ahead:
             raise UserError(
-                f"The trainer uses GPU {index}, and vLLM would fill its memory. "
-                "Change --inference.gpus or --trainer.device."
+                "vLLM is on the trainer's GPU, and sleeps while it trains, so it cannot sample ahead. "
+                "Pass --async-level 0, or give it other GPUs with --inference.gpus."
             )
-        visible_gpus(inference.gpus)
+        visible_gpus(_vllm_gpus(config))
         find_vllm()
+
+
+def vllm_shares_gpus(config: RunConfig) -> bool:
+    """Whether the run starts vLLM on a GPU of the trainer's, so that the two must take turns."""
+    return config.needs_server and not set(_vllm_gpus(config)).isdisjoint(_trainer_gpus(config))
+
+
+def _trainer_gpus(config: RunConfig) -> list[int]:
+    """On this host."""
+    first = int(config.trainer.device.partition(":")[2] or 0)
+    return [] if config.trainer.device == "cpu" else list(range(first, first + count_workers(config)[1]))
+
+
+def _vllm_gpus(config: RunConfig) -> list[int]:
+    inference = config.inference
+    if inference.engine != "vllm" or inference.device == "cpu":
+        return []
+    if not (gpus := inference.gpus or _trainer_gpus(config)):
+        raise UserError("The trainer has no GPU to share with vLLM. Name some with --inference.gpus.")
+    if len(gpus) % inference.tensor_parallel:
+        raise UserError(
+            f"vLLM shares the trainer's GPUs, and their number, {len(gpus)}, is no multiple of "
+            "--inference.tensor-parallel."
+        )
+    return gpus
 
 
 @contextmanager
@@ -85,7 +110,7 @@ def start_serving(
     trains: bool = True,
     settled: Future[InferenceConfig] | None = None,
 ) -> Iterator[Serving]:
-    """Given `settled`, the embedded server does its imports, and then waits for the launch's choices."""
+    """Given `settled`, a server waits for the launch's choices before it loads the model."""
     client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
@@ -96,8 +121,9 @@ def start_serving(
             refuse_stale_output_layer(source, inference)
         # It would reserve memory for the model's whole context, and it is silent for minutes as it starts.
         length = inference.max_model_len or _longest_sequence(config, source)
-        inference = inference.model_copy(update={"max_model_len": length})
-        programs, patience = vllm_programs(source, inference, _adapters(config)), client.connect_timeout
+        inference = inference.model_copy(update={"max_model_len": length, "gpus": _vllm_gpus(config)})
+        sleeps, patience = trains and vllm_shares_gpus(config), client.connect_timeout
+        programs = vllm_programs(source, inference, _adapters(config), sleeps=sleeps, settled=settled)
         logger.info("Starting vLLM, which may take minutes.")
     else:
         programs = [embedded_program(source, inference, settled)]

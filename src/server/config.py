@@ -33,7 +33,7 @@ class EngineConfig(InferenceConfig):
 
     engine: Literal["embedded", "vllm"] = Field("embedded", description="The server that the run starts.")
     gpus: list[Annotated[int, Field(ge=0)]] = Field(
-        [], description="The GPUs for vLLM, such as [1, 2], counted among the visible ones."
+        [], description="The GPUs for vLLM, such as [1, 2], among the visible ones. The trainer's if unset."
     )
     tensor_parallel: int = Field(1, ge=1, description="How many of gpus make one vLLM server.")
 
@@ -45,10 +45,10 @@ class EngineConfig(InferenceConfig):
             if self.gpus or self.tensor_parallel > 1:
                 raise ValueError('gpus and tensor_parallel are for engine = "vllm" on GPUs')
             return self
-        if not self.gpus or self.device not in ("auto", "cuda"):
-            raise ValueError("vLLM needs GPUs of its own, named in gpus and not in device: gpus = [1]")
+        if self.device not in ("auto", "cuda"):
+            raise ValueError("vLLM's GPUs are named in gpus, and not in device: gpus = [1]")
         if len(set(self.gpus)) < len(self.gpus) or len(self.gpus) % self.tensor_parallel:
             raise ValueError("gpus must be distinct, and their number a multiple of tensor_parallel")
-        if self.threads or self.cache_gb != InferenceConfig().cache_gb:
-            raise ValueError("vLLM on GPUs takes neither threads nor cache_gb: it fills their memory")
+        if self.threads:
+            raise ValueError("vLLM on GPUs takes no threads")
         return self

@@ -1,16 +1,18 @@
 """vLLM as a server that the run starts: its flags, its environment and its GPUs."""
 
+import json
 import os
 import secrets
 import shutil
 import socket
 import sys
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import UserError
 from ..model.source import ModelSource, is_adapter, read_json_object
-from .config import EngineConfig
+from .config import EngineConfig, InferenceConfig
 from .process import HOST, Program
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -33,16 +35,26 @@ class Adapters:
     """How many versions may be sampling at the same time."""
 
 
-def vllm_programs(source: ModelSource, config: EngineConfig, adapters: Adapters | None) -> list[Program]:
-    """One server for every `tensor_parallel` GPUs."""
+def vllm_programs(
+    source: ModelSource,
+    config: EngineConfig,
+    adapters: Adapters | None,
+    *,
+    sleeps: bool = False,
+    settled: Future[InferenceConfig] | None = None,
+) -> list[Program]:
+    """One server for every `tensor_parallel` GPUs. One that `sleeps` shares them with the trainer."""
     if is_adapter(source.path):
         raise UserError(f"vLLM cannot start from the adapter {source.name}. Name a whole model.")
     command = [find_vllm(), "serve", str(source.path), "--served-model-name", source.name, "--host", HOST]
-    command += _flags(config, adapters)
+    command += _flags(config, adapters) + ["--enable-sleep-mode"] * sleeps
+    # With GPUs to itself, it fills them.
+    is_bounded = sleeps or (config.device != "cpu" and config.cache_gb != InferenceConfig().cache_gb)
+    cache_gb = config.cache_gb if is_bounded else None
     environment = _ENVIRONMENT | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if adapters else {})
     places = _places(config)
     return [
-        _program([*command, "--port", str(port)], environment | place, port)
+        _program([*command, "--port", str(port)], environment | place, port, cache_gb, settled)
         for place, port in zip(places, _free_ports(len(places)), strict=True)
     ]
 
@@ -81,17 +93,29 @@ def visible_gpus(indexes: list[int]) -> list[str]:
     return [names[index] for index in indexes]
 
 
-def become(command: list[str]) -> None:
+def become(command: list[str], cache_gb: float | None = None) -> None:
     """In the child, whose watchdog then ends vLLM and its workers with the run."""
+    chosen = json.loads(sys.stdin.readline() or "{}")
+    if cache_gb is not None:
+        # Given the cache's size, vLLM uses the share only to check that so much is free as it starts.
+        size = int((chosen.get("cache_gb") or cache_gb) * 2**30)
+        command = [*command, "--kv-cache-memory-bytes", str(size), "--gpu-memory-utilization", "0.05"]
     try:
         os.execvp(command[0], command)
     except OSError as error:
         raise UserError(f"Cannot run {command[0]}: {error.strerror}.") from None
 
 
-def _program(command: list[str], environment: dict[str, str], port: int) -> Program:
-    key = secrets.token_urlsafe(32)
-    return Program(port, key, f"{__name__}:become", {"command": command}, environment | {"VLLM_API_KEY": key})
+def _program(
+    command: list[str],
+    environment: dict[str, str],
+    port: int,
+    cache_gb: float | None,
+    settled: Future[InferenceConfig] | None,
+) -> Program:
+    key, arguments = secrets.token_urlsafe(32), {"command": command, "cache_gb": cache_gb}
+    environment = environment | {"VLLM_API_KEY": key}
+    return Program(port, key, f"{__name__}:become", arguments, environment, settled=settled)
 
 
 def _flags(config: EngineConfig, adapters: Adapters | None) -> list[str]:

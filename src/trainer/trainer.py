@@ -248,11 +248,13 @@ class Trainer:
         )
         return scorer.head.score(states, targets).logprobs.tolist()
 
+    @on_every_rank
     def release_memory(self) -> None:
         """Give the system what only a step needs."""
         self._optimizer.drop_gradients()
         self._trained.scorer.head.drop_workspace()
         return_freed_memory()
+        torch.cuda.empty_cache()
 
     @on_every_rank
     def write_weights(self, folder: Path, how: HandOver) -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.models import build_model
+from tests.support.models import ARCHITECTURES, build_model
 from tests.support.runs import LETTERS, rl
 from tests.support.stand_ins import Sglang, Vllm, recorded, serving
 
@@ -148,6 +148,26 @@ def test_the_start_check_names_what_to_set_and_leaves_no_run(runner_for, tiny_mo
         result = runner_for(server.base_url)("run", "--max-steps", 1, *flags)
     assert (result.status, advice in result.output) == (2, True), result.output
     assert not result.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "status", "is_named"),
+    [
+        ("0.32.1", LORA, 2, True),
+        ("0.33.0rc1", LORA, 0, False),
+        ("0.1.dev9", LORA, 0, True),
+        ("0.32.1", [], 0, False),
+    ],
+)
+def test_a_qwen3_5_adapter_is_refused_on_a_vllm_that_would_ignore_it(
+    runner_for, tmp_path, version, flags, status, is_named
+):
+    sizes = {**ARCHITECTURES["qwen3"], "layer_types": ["full_attention"] * 2, "head_dim": 32}
+    model = build_model(tmp_path / "model", "qwen3_5_text", **sizes)
+    with serving(Vllm(model, lora=True)) as server:
+        server.version = version
+        result = runner_for(server.base_url)("run", "--model-name", model, "--max-steps", 1, *flags)
+    assert (result.status, "Before 0.33" in result.output) == (status, is_named), result.output
 
 
 def test_a_server_that_computes_other_logprobs_is_refused_unless_the_gap_is_accepted(runner_for, tmp_path):

@@ -10,10 +10,13 @@ import psutil
 import pytest
 
 from rl.run.serving import Serving
+from rl.trainer.trainer import Trainer
 from tests.support.runs import is_gone, wait_for
 from tests.support.stand_ins import Vllm, serving
 
 ENGINE = ["--inference.engine", "vllm", "--trainer.device", "cpu"]
+SHARED = [*ENGINE[:2], "--async-level", 0]
+"""The trainer's device is "auto", which counts as GPU 0 until it is found to be the CPU."""
 
 # Like vLLM, it has a worker that outlives it.
 SCRIPT = """#!{python}
@@ -79,7 +82,69 @@ def test_a_run_starts_vllm_on_its_own_gpus_restarts_it_and_ends_it(
         assert [value(start, flag) for flag in wanted] == ["127.0.0.1", "processed_logprobs", "2", "128"]
         assert environment["VLLM_NO_USAGE_STATS"] == environment["VLLM_SERVER_DEV_MODE"] == "1"
         assert "MASTER_PORT" not in environment
+        assert not {"--enable-sleep-mode", "--kv-cache-memory-bytes"} & set(start["args"])
         assert environment["VLLM_API_KEY"] not in " ".join(start["args"]) + written
+
+
+@pytest.fixture
+def on_the_trainers_gpu(runner_for, tiny_model, starts, monkeypatch):
+    """`run(stand_in, *flags)` trains with the stand-in at the port of the vLLM that the run starts."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-none")
+    client = Serving.client
+
+    def run(stand_in, *flags):
+        def answer(self):
+            stack.enter_context(serving(stand_in, int(value(wait_for(starts)[-1], "--port"))))
+            return client(self)
+
+        monkeypatch.setattr(Serving, "client", answer)
+        with ExitStack() as stack:
+            return runner_for(None)("run", *SHARED, *flags)
+
+    return run
+
+
+@pytest.mark.parametrize("flags", [[], ["--trainer.lora.rank", 8]], ids=["full", "lora"])
+def test_on_one_gpu_vllm_sleeps_while_the_trainer_works_and_wakes_to_its_weights(
+    on_the_trainers_gpu, tiny_model, starts, monkeypatch, flags
+):
+    async def note(route, body):
+        if route == "/wake_up":
+            has_gradients.append(any(each.grad is not None for each in trainers[0].model.parameters()))
+
+    def noted_step(self, *arguments):
+        trainers.append(self)
+        asleep.append(server.asleep)
+        return step(self, *arguments)
+
+    server, step = Vllm(tiny_model, lora=bool(flags), hook=note), Trainer.step
+    trainers, asleep, has_gradients = [], [], []
+    monkeypatch.setattr(Trainer, "step", noted_step)
+    flags = [*flags, "--max-steps", 3, "--inference.cache-gb", 0.5, "--orchestrator.eval.interval", 2]
+    trained = [row for row in on_the_trainers_gpu(server, *flags).succeeded().metrics if row.get("grad_norm")]
+    assert (asleep, set(has_gradients)) == ([{"weights", "kv_cache"}] * 3, {False})
+    assert len(trained) > 1 and max(row["mismatch_kl"] for row in trained) < 1e-8
+    (start,) = starts()
+    assert ("--enable-sleep-mode" in start["args"], start["env"]["CUDA_VISIBLE_DEVICES"]) == (
+        True,
+        "GPU-none",
+    )
+    assert value(start, "--kv-cache-memory-bytes") == str(2**29)
+
+
+@pytest.mark.parametrize(
+    ("route", "message"), [("/sleep", "did not make room"), ("/wake_up", "--inference.cache-gb")]
+)
+def test_a_vllm_that_cannot_sleep_or_wake_ends_the_run_resumably(
+    on_the_trainers_gpu, tiny_model, route, message
+):
+    async def fail(called, body):
+        if called == route and "/wake_up" in server.calls:
+            return 500, {"error": {"message": "CUDA out of memory."}}
+
+    server = Vllm(tiny_model, hook=fail)
+    failed = on_the_trainers_gpu(server, "--max-steps", 3)
+    assert (failed.status, message in failed.output, failed.saved_steps) == (1, True, [1]), failed.output
 
 
 def test_vllm_and_its_workers_end_when_the_launcher_is_gone(starts):
@@ -99,12 +164,15 @@ def test_a_cpu_build_is_refused_for_weights_that_it_would_not_reload(runner_for,
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (ENGINE, "GPUs of its own"),
+        (ENGINE, "no GPU to share"),
+        (ENGINE[:2], "--async-level 0"),
+        ([*SHARED, "--inference.tensor-parallel", 2], "no multiple"),
+        ([*ENGINE, "--inference.device", "cuda:1"], "not in device"),
         (["--inference.gpus", "[1]"], "are for engine"),
         ([*ENGINE, "--inference.gpus", "[1, 1]"], "distinct"),
         ([*ENGINE, "--inference.gpus", "[1]", "--inference.tensor-parallel", 2], "multiple"),
-        ([*ENGINE, "--inference.gpus", "[1]", "--inference.cache-gb", 9], "neither"),
-        ([*ENGINE[:2], "--inference.gpus", "[0]"], "trainer uses GPU 0"),
+        ([*ENGINE, "--inference.gpus", "[1]", "--inference.threads", 9], "no threads"),
+        ([*ENGINE[:2], "--inference.gpus", "[1]", "--trainer.workers", 2], "--async-level 0"),
         ([*ENGINE, "--inference.gpus", "[2]"], "CUDA_VISIBLE_DEVICES lists 2"),
         ([*ENGINE, "--inference.gpus", "[1]"], "no vllm command"),
         (["--orchestrator.client.server-type", "vllm"], "base_url"),

@@ -119,7 +119,27 @@ class StandIn:
 
 
 class Vllm(StandIn):
-    dtype = "float32"
+    dtype, version = "float32", "0.35.0"
+    asleep = frozenset()
+    """Which of its weights and kv_cache it has given up."""
+
+    def on_version(self, body):
+        return 200, {"version": self.version}
+
+    def on_sleep(self, body):
+        self.pause(body.get("mode", "abort"))
+        self.asleep, self.cached = frozenset(["weights", "kv_cache"]), None
+        if body.get("level") == "2":
+            self.model = None
+        return 200, {"status": "sleeping"}
+
+    def on_wake_up(self, body):
+        if self.asleep:
+            self.asleep -= {body["tags"]} if "tags" in body else self.asleep
+            self.is_paused, self.cached = bool(self.asleep), self.model
+            # It would sample from whatever its memory holds.
+            self.is_broken = not self.asleep and self.model is None
+        return 200, {"status": "sleeping" if self.asleep else "awake"}
 
     def on_server_info(self, body):
         settings = f"model='tiny', kv_cache_dtype=auto, dtype=torch.{self.dtype}, max_seq_len=256"
@@ -142,7 +162,7 @@ class Vllm(StandIn):
         return recorded("pause")
 
     def on_collective_rpc(self, body):
-        assert body["method"] == "reload_weights" and self.is_paused
+        assert body["method"] == "reload_weights" and self.is_paused and "weights" not in self.asleep
         folder = Path(body["kwargs"]["weights_path"])
         self.is_broken = not folder.is_dir()
         if self.is_broken:
@@ -165,6 +185,7 @@ class Vllm(StandIn):
         return recorded("resume")
 
     def on_v1_load_lora_adapter(self, body):
+        assert not self.asleep
         if not self.lora:
             return recorded("no_route")
         if body["lora_name"] in self.adapters:

@@ -111,6 +111,11 @@ class InferenceClient:
         """Wait until every server holds the weights that were offered last."""
         await gather_or_cancel(self._wait_until_current(replica) for replica in self.replicas)
 
+    async def sleep(self) -> None:
+        """Have the servers give up their memory, until the next weights are offered."""
+        await self.confirm_weights()
+        await gather_or_cancel(replica.sleep() for replica in self.replicas)
+
     def folders_in_use(self) -> set[Path]:
         """The published folders that a server is reading, or may yet need."""
         return {weights.folder for replica in self.replicas for weights in replica.weights_in_use()}

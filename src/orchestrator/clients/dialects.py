@@ -1,15 +1,18 @@
 """How each kind of server takes weights, and says which it holds."""
 
+import asyncio
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from ...model.source import is_adapter
-from .connection import Connection, Json, RequestRejected
+from .connection import Connection, Json, NoResponse, RequestRejected
 
 KINDS = ("rl", "vllm", "sglang")
 """Each gives its name as `owned_by` in /v1/models."""
+_SLEEP_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Dialect(ABC):
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self.is_asleep = False
 
     @abstractmethod
     async def labels(self) -> frozenset[str]:
@@ -48,12 +52,22 @@ class Dialect(ABC):
     async def unload(self, weights: Weights) -> None:
         raise NotImplementedError
 
+    async def sleep(self) -> None:
+        """Have the server give up its memory until the next `load`."""
+        raise NotImplementedError
+
     def naming(self, weights: Weights) -> Json:
         """The fields that tie a request to `weights`."""
         return {}
 
     def means_other_weights(self, refusal: RequestRejected) -> bool:
         return False
+
+    async def _fall_asleep(self, route: str) -> None:
+        if not self.is_asleep:
+            # First, since waking a server that is awake does no harm.
+            self.is_asleep = True
+            await self._connection.post(route)
 
     async def _label_at(self, route: str) -> frozenset[str]:
         return frozenset([str((await self._connection.get(route)).get("weight_version"))])
@@ -75,6 +89,11 @@ class OwnWeights(Dialect):
         route = "/update_weights?mode=keep" if weights.in_flight else "/update_weights"
         await self._connection.post(route, {"path": weights.path, "version": weights.label})
 
+    async def sleep(self) -> None:
+        """Only memory depends on it, so the next request may find any fault."""
+        with suppress(TimeoutError, NoResponse, RequestRejected):
+            await asyncio.wait_for(self._connection.post("/sleep"), _SLEEP_SECONDS)
+
     def naming(self, weights: Weights) -> Json:
         return {"weight_version": weights.label}
 
@@ -90,13 +109,20 @@ class VllmWeights(Dialect):
 
     async def load(self, weights: Weights) -> None:
         post = self._connection.post
-        await post("/pause?mode=keep")
+        # Asleep, it is paused, and stays so until its cache is back too.
+        await post("/wake_up?tags=weights" if self.is_asleep else "/pause?mode=keep")
         await post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": weights.path}})
-        # A reload leaves the cache as it was. Running requests compute their prefixes again.
-        await self._post_for_success("/reset_prefix_cache?reset_running_requests=true")
+        if not self.is_asleep:
+            # A reload leaves the cache as it was. Running requests compute their prefixes again.
+            await self._post_for_success("/reset_prefix_cache?reset_running_requests=true")
         await post("/update_weight_version", {"new_version": weights.label})
         # Never in a `finally`: after a failed reload, the next token kills the server.
-        await post("/resume")
+        await post("/wake_up" if self.is_asleep else "/resume")
+        self.is_asleep = False
+
+    async def sleep(self) -> None:
+        """This level keeps no copy of the weights, which the next version replaces anyway."""
+        await self._fall_asleep("/sleep?level=2")
 
 
 class SglangWeights(Dialect):
@@ -137,6 +163,20 @@ class VllmAdapters(_AdapterDialect):
         "and a --max-lora-rank of at least the adapter's."
     )
     _prefix = "/v1"
+
+    async def load(self, weights: Weights) -> None:
+        if self.is_asleep:
+            await self._connection.post("/wake_up")
+            self.is_asleep = False
+        await super().load(weights)
+
+    async def unload(self, weights: Weights) -> None:
+        if not self.is_asleep:  # Asleep, it is the run's own, and about to end with it.
+            await super().unload(weights)
+
+    async def sleep(self) -> None:
+        """This level keeps the base model in the host's memory."""
+        await self._fall_asleep("/sleep?level=1")
 
     def naming(self, weights: Weights) -> Json:
         return {"model": weights.label}

@@ -31,6 +31,7 @@ class ModelCard:
     """Whether a request's answer is the same bits whatever else the server is doing."""
     dtype: str | None = None
     """The precision of its matrices, if it tells."""
+    vllm_release: tuple[int, int] | None = None
 
 
 async def discover(address: Address, connection: Connection, config: ClientConfig, model: str) -> ModelCard:
@@ -75,13 +76,18 @@ async def _read_card(address: Address, connection: Connection, config: ClientCon
     limit = card.get("max_model_len")
     if limit and kind == "sglang":
         limit -= 1  # It refuses a request that could fill the context to the last token.
-    dtype = await _vllm_dtype(connection) if kind == "vllm" else health.get("dtype")
-    return ModelCard(str(kind), card["id"], limit, bool(health.get("deterministic")), dtype)
+    dtype, release = health.get("dtype"), None
+    if kind == "vllm":
+        if found := await _look_up(connection, "/server_info", "vllm_config", r"\bdtype=torch\.(\w+)"):
+            dtype = found[1]
+        # A build from a clone without tags calls itself 0.1.dev.
+        if found := await _look_up(connection, "/version", "version", r"^(?!0\.1\.dev)(\d+)\.(\d+)"):
+            release = int(found[1]), int(found[2])
+    return ModelCard(str(kind), card["id"], limit, bool(health.get("deterministic")), dtype, release)
 
 
-async def _vllm_dtype(connection: Connection) -> str | None:
-    with suppress(RequestRejected, ServerUnreachable):  # The route is one of its development mode's.
-        settings = str((await connection.get("/server_info")).get("vllm_config"))
-        if found := re.search(r"\bdtype=torch\.(\w+)", settings):
-            return found[1]
+async def _look_up(connection: Connection, route: str, key: str, pattern: str) -> re.Match[str] | None:
+    """A fact that the run can do without, from a route that a server or its proxy may lack."""
+    with suppress(RequestRejected, ServerUnreachable):
+        return re.search(pattern, str((await connection.get(route)).get(key)))
     return None

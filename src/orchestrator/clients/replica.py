@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ...core.errors import RunError
 from ...core.records import Completion
 from .config import ClientConfig
 from .connection import Connection, Json, NoResponse, RequestRejected, ServerUnreachable, read_completion
@@ -117,9 +118,14 @@ class Replica:
         return read_completion(answer)
 
     async def sleep(self) -> None:
-        """For the embedded server. Only memory depends on it, so the next request may find any fault."""
-        with suppress(TimeoutError, ServerUnreachable, NoResponse, RequestRejected):
-            await asyncio.wait_for(self._connection.post("/sleep"), HEARTBEAT_SECONDS)
+        """For a server of the run's own, which is idle. The next weights wake it."""
+        assert self._dialect is not None
+        try:
+            with suppress(ServerUnreachable):  # It has died, and so holds no memory.
+                await self._dialect.sleep()
+        except (NoResponse, RequestRejected) as error:
+            url = self.address.base_url
+            raise RunError(f"The server at {url} did not make room for the trainer: {error}.") from None
 
     async def close(self) -> None:
         """Leave the server neither paused in mid-update, nor with adapters whose folders will be gone."""
@@ -232,6 +238,8 @@ class Replica:
         if isinstance(error, RequestRejected) and error.is_about_the_key:
             return describe_refusal(self.address, self._config, error)
         opening = f"The server at {self.address.base_url} did not take the weights: {error}."
+        if dialect.is_asleep:
+            return f"{opening} If its GPU had no room to wake it in, lower --inference.cache-gb."
         if isinstance(error, RequestRejected) and error.is_about_the_route and not dialect.keeps_old:
             return f"{opening} {dialect.advice}"
         state = "" if dialect.pins else "It is left paused, so that it samples nothing from broken weights."

@@ -181,6 +181,7 @@ def test_a_cancelled_or_skipped_step_leaves_every_rank_as_it_was(make_leader, ti
     config = {"optim": SGD, "micro_batch_tokens": 16}
     leader = make_leader(tiny_model, **config)
     for looks in (0, 1):
+        leader.release_memory()
         leader.cancelled = SetAfter(looks)
         with pytest.raises(StepCancelled):
             leader.step(batch(0), 1)
