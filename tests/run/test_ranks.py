@@ -20,6 +20,7 @@ from rl.model.source import ModelSource
 from rl.run import cores
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks, check_workers
+from rl.run.serving import vllm_shares_gpus
 from tests.support.runs import Result, assert_twins, callbacks, is_gone, launched, wait_for
 
 FLAGS = ["--max-steps", 5, "--ckpt.interval", 2, "--trainer.loss.kl-coef", 0.1, "--trainer.threads", 1]
@@ -148,9 +149,10 @@ def test_workers_must_agree_with_torchrun(monkeypatch):
         check_workers(config_with(trainer={"workers": 2}))
 
 
-def test_vllm_may_not_share_a_gpu_with_any_worker():
-    with pytest.raises(UserError, match=r"GPUs 0 to 2.*GPU 2"):
-        check_workers(config_with(trainer={"workers": 3}, inference={"engine": "vllm", "gpus": [2, 3]}))
+def test_vllm_takes_turns_with_the_trainer_if_it_shares_a_gpu_with_any_worker():
+    inference = {"engine": "vllm", "gpus": [2, 3]}
+    configs = [config_with(trainer={"workers": count}, inference=inference) for count in (2, 3)]
+    assert [vllm_shares_gpus(config) for config in configs] == [False, True]
 
 
 def test_the_workers_and_the_server_share_the_cores(monkeypatch):
