@@ -79,7 +79,7 @@ class Recording(TorchDispatchMode):
     def __enter__(self):
         self._depth += 1
         for kernel in KERNELS:
-            kernel.run = partial(self._launch, partial(type(kernel).run, kernel))
+            kernel.run = partial(self._launch, kernel)
         return super().__enter__()
 
     def __exit__(self, *error):
@@ -88,9 +88,9 @@ class Recording(TorchDispatchMode):
             del kernel.run
         return super().__exit__(*error)
 
-    def _launch(self, run, *args, **kwargs):
-        self.calls.append(partial(run, *args, **kwargs))
-        if run.args[0] is not kernels.write_cache:
+    def _launch(self, kernel, *args, **kwargs):
+        self.calls.append(partial(type(kernel).run, kernel, *args, **kwargs))
+        if kernel is not kernels.write_cache:
             with _disable_current_modes():
                 args[0].zero_()
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..attention import BlockStore, LayerStore
-from ..prefixes import BLOCK_SIZE
+from ..attention import BlockStore, LayerStore, Pass
+from ..prefixes import BLOCK_SIZE, Block, Fork, Node
 from . import kernels
-from .layout import PassLayout
+from .layout import PassLayout, pack
 
 _NARROWEST = 16  # What `tl.dot` takes at the least, in each dimension.
 _STEP_BYTES = 16384  # Of keys, and again of values. Two steps fit in the shared memory of any recent GPU.
@@ -60,7 +60,7 @@ class PagedPass:
         warps = 4 if columns <= 128 else 8
         kernels.write_cache[rows, key_heads](
             layer.keys, layer.values, key, value, layout.blocks, layout.origins,
-            *key.stride()[:2], *value.stride()[:2], **sizes, num_warps=warps,
+            *key.stride()[:2], *value.stride()[:2], **sizes, num_warps=warps, **kernels.OPTIONS,
         )  # fmt: skip
         group = query.shape[1] // key_heads
         # Tensor cores take 64 rows at a time. Without them, a row that a sampled token leaves empty costs.
@@ -72,6 +72,36 @@ class PagedPass:
             layout.places, layout.before, layout.remaining, layout.table_starts, layout.tables,
             *query.stride()[:2], float(scale),
             WINDOW=window or 0, CAP=float(cap or 0), GROUP=group, ROWS=tile, STEP=step, **sizes,
-            num_warps=warps, num_stages=2,
+            num_warps=warps, num_stages=2, **kernels.OPTIONS,
         )  # fmt: skip
         return output
+
+
+class AttentionTrial:
+    """In the place of a pass, it tries the kernels on each kind of layer, past the end of a block."""
+
+    def __init__(self) -> None:
+        self._tried: set[object] = set()
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+    ) -> Tensor:
+        if (kind := (query.shape, key.shape, value.shape, window, scale, cap)) not in self._tried:
+            self._tried.add(kind)
+            self._compare([query, key, value], window, scale, cap)
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+    def _compare(self, examples: list[Tensor], window: int | None, scale: float, cap: float | None) -> None:
+        rows, device, generator = BLOCK_SIZE + 16, examples[0].device, torch.Generator().manual_seed(0)
+        nodes = [Node(0, place, Block((2,) if place < BLOCK_SIZE else (2, 0))) for place in range(rows - 8)]
+        nodes.append(Node(0, BLOCK_SIZE + 3, Block((2, 1))))
+        forks = [Fork(0, 1, 3)]
+        query, key, value = (
+            torch.randn(rows, *each.shape[1:], generator=generator).to(examples[2]) for each in examples
+        )
+        layout = PassLayout.over(pack(nodes, forks, [], rows).to(device), rows)
+        found = PagedPass(PagedStore(3), layout).attend(query, key, value, window, scale, cap)
+        query, key, wide = (each[: len(nodes)].float() for each in (query, key, value))
+        expected = Pass(BlockStore(3), nodes, forks, device).attend(query, key, wide, window, scale, cap)
+        if not (found[: len(nodes)] - expected).abs().max() < max(1e-3, 8 * torch.finfo(value.dtype).eps):
+            raise NotImplementedError("the attention kernel differs from plain attention")

@@ -7,6 +7,9 @@ split between programs, and nothing is tuned by timing.
 import triton
 import triton.language as tl
 
+# The compiler's default differs between releases, and it could fuse one copy of a loop and not another.
+OPTIONS = {"enable_fp_fusion": False}
+
 
 @triton.jit
 def _add_product(

@@ -50,7 +50,7 @@ def multiply(
     kernels.product[cdiv(count, rows), cdiv(outputs, columns)](
         output, inputs.contiguous(), weight, bias, low_inputs, low_weight, count,
         OUTPUTS=outputs, INPUTS=width, RANK=0 if low_weight is None else low_weight.shape[1],
-        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages,
+        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **kernels.OPTIONS,
     )  # fmt: skip
     return output
 
@@ -107,6 +107,6 @@ def _normalize(norm: nn.Module, formula: _Formula, states: Tensor) -> Tensor:
     kernels.norm[(cdiv(count, rows),)](
         output, states.contiguous(), weight, bias, count, formula.epsilon,
         WIDTH=width, CENTRED=formula.centred, OFFSET=formula.offset, ROWS=rows, COLUMNS=columns,
-        num_warps=4 if columns <= _NORM_ELEMENTS else 8,
+        num_warps=4 if columns <= _NORM_ELEMENTS else 8, **kernels.OPTIONS,
     )  # fmt: skip
     return output

@@ -14,7 +14,7 @@ from ..attention import BlockStore
 from ..batched import BlockModel
 from ..layers import Linear
 from ..prefixes import BLOCK_SIZE, Fork, Node
-from .attention import PagedPass, PagedStore
+from .attention import AttentionTrial, PagedPass, PagedStore
 from .layers import KernelLinear, use_kernels
 from .layout import PassLayout, pack
 
@@ -92,7 +92,10 @@ class GraphModel(BlockModel):
         return self._replay(store, pack(nodes, forks, wanted, rows), rows)[: len(wanted)].clone()
 
     def check(self, nodes: Sequence[Node]) -> None:
-        """The smallest pass and the largest, whose tiles differ, must be captured and must agree."""
+        """The attention kernel must be right, and the smallest pass must agree with the largest."""
+        zeros = torch.zeros(_PASS_ROWS[0], dtype=torch.int64, device=self._device)
+        with torch.cuda.device_of(zeros):
+            self._forward(AttentionTrial(), zeros, zeros, zeros)
         store, wanted, rows = self.new_store(1), range(len(nodes)), _PASS_ROWS[-1]
         largest = self._replay(store, pack(nodes, [], wanted, rows), rows, is_trial=True)
         if not torch.equal(largest[: len(nodes)].clone(), self.run(store, nodes, [], wanted)):

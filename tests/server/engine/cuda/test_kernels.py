@@ -125,14 +125,17 @@ ATTENTIONS = {
     "grouped": (4, 2, 16, 16, None, None, False),
     "odd sizes": (3, 1, 24, 40, None, None, False),
     "small window": (1, 1, 8, 8, 5, None, False),
-    "window over a block, and a cap": (2, 1, 8, 8, 70, 1.5, False),
+    "cap": (2, 1, 8, 8, 70, 1.5, False),
     "wide heads": (2, 1, 160, 160, 50, None, False),
     "sinks": (4, 1, 8, 8, 9, None, True),
 }
 
 
-@both_precisions
-@pytest.mark.parametrize("name", ATTENTIONS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.bfloat16) for name in ATTENTIONS), ("odd sizes", torch.float32), ("cap", torch.float32)],
+    ids=str,
+)
 def test_attention_is_right_and_the_same_in_a_prompt_or_token_by_token(randn, name, dtype):
     heads, key_heads, width, value_width, window, cap, has_sinks = ATTENTIONS[name]
     shapes = [(heads, width), (key_heads, width), (key_heads, value_width)]

@@ -4,9 +4,10 @@ import logging
 import sys
 
 import pytest
+import torch
 
 from rl.server.engine.batched import BatchedRunner
-from rl.server.engine.cuda import layers
+from rl.server.engine.cuda import attention, layers
 from rl.server.engine.cuda.model import GraphModel
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
@@ -93,7 +94,14 @@ def spoil_products(change):
     return spoil
 
 
+def spoil_tables(monkeypatch):
+    """Only a sequence that is longer than a block can show this."""
+    pack = attention.pack
+    monkeypatch.setattr(attention, "pack", lambda *args: torch.cat([pack(*args)[:-1], torch.tensor([0])]))
+
+
 FAULTS = {
+    "differs from plain attention": spoil_tables,
     "triton": break_triton,
     "differ from a plain forward pass": spoil_products(lambda output: output * 1.1),
     "size of the pass": spoil_products(lambda output: output * (1 + 1e-6 * (output.shape[1] > 16))),

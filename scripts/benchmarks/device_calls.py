@@ -1,0 +1,26 @@
+"""The calls that a GPU gets in a decoding pass of 32 sequences, counted on the meta device without one."""
+
+import torch
+from benchmarks._figures import meets
+
+from rl.server.engine.cuda.model import GraphModel
+from tests.support.dry_passes import MODELS, build, captured_calls, decoding
+
+NODES = decoding(range(100, 3300, 100))
+
+
+def main() -> bool:
+    print(
+        "  A call is a Triton kernel, or an operator of torch that is not a view. One graph holds them all."
+    )
+    most = 0.0
+    for name, (_, layers, *_) in MODELS.items():
+        whole, shallow = count(name, layers), count(name, 2)
+        each = (whole - shallow) / (layers - 2)
+        print(f"  {name}: {each:g} a layer, {whole} in all.")
+        most = max(most, each)
+    return meets("The most calls a layer", [most], at_most=39)
+
+
+def count(name: str, layers: int) -> int:
+    return len(captured_calls(GraphModel(build(name, torch.bfloat16, layers), 128), NODES))
