@@ -55,6 +55,8 @@ def check_plan(plan: LaunchPlan) -> None:
 def check_algorithm(config: RunConfig) -> None:
     """A key at its default passes, because a saved config spells every default out."""
     for key, reason in _ignored_keys(config):
+        if key == "inference" and config.inference.is_untouched:
+            continue
         if changed := _first_changed(config, key):
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")

@@ -49,6 +49,7 @@ class RunConfig(Config):
     output_dir: Path = Field(Path("outputs"), description="The run's folder.")
     seed: int = Field(0, ge=0, description="Every random choice of the run follows from this.")
     algorithm: AlgorithmName = Field("grpo", description="How the model learns.")
+    check_memory: bool = Field(True, description="Refuse a new run whose estimated peak memory does not fit.")
     log: LogConfig = Field(default_factory=LogConfig, description="Logging.")
     ckpt: CheckpointConfig | None = Field(
         None, description="Checkpoints. This, or any key of it, turns them on."
@@ -112,7 +113,7 @@ class RunConfig(Config):
             )
         if self.ckpt and self.ckpt.keep_best and orchestrator.eval is None:
             raise ValueError("ckpt.keep_best ranks by held-out reward, so it needs an [eval] table")
-        if orchestrator.client.base_url and self.inference != EngineConfig():
+        if orchestrator.client.base_url and not self.inference.is_untouched:
             raise ValueError("[inference] sets up a server of the run's own, which client.base_url replaces")
         if (limit := self.inference.max_model_len) and limit < orchestrator.seq_len:
             raise ValueError(f"seq_len ({orchestrator.seq_len}) is over inference.max_model_len ({limit})")

@@ -58,10 +58,12 @@ def launch(
         # Only now, so that the server's imports and ours run side by side.
         with collector_paused():
             from .build import Builder
-            from .memory.choose import settle
+            from .memory.check import settle
+            from .memory.machine import Machine
+            from .memory.shape import ModelShape
             from .session import Session
 
-            settled = settle(plan, source)
+            settled = settle(plan, ModelShape.read(source.path), Machine.here())
         inference.set_result(settled.inference)
         builder = Builder(plan, settled, folder, source, threads, serving, ranks, display)
         ranks.status = Session(builder, inputs, signals, watch).run()

@@ -6,8 +6,10 @@ from pydantic import Field, model_validator
 
 from ..core.config import Config
 
-CHOSEN_KEYS = ("dtype",)
+CHOSEN_KEYS = ("dtype", "cache_gb")
 """What a run chooses for its embedded server, where the user has set nothing."""
+DEFAULT_CACHE_GB = 2.0
+"""Where no launch chooses. The saved configs of release bd49dfd spell it out, whatever their server."""
 
 
 class InferenceConfig(Config):
@@ -25,7 +27,15 @@ class InferenceConfig(Config):
     ilql_beta: float | None = Field(
         None, ge=0, description="How strongly a model's ILQL heads steer it. As it was saved if unset."
     )
-    cache_gb: float = Field(2.0, gt=0, description="The most memory for cached keys and values, in GiB.")
+    cache_gb: float | None = Field(
+        None,
+        gt=0,
+        description="The most GiB for cached keys and values. If unset, a run chooses; else it is 2.",
+    )
+
+    @property
+    def cache_limit_gb(self) -> float:
+        return self.cache_gb or DEFAULT_CACHE_GB
 
 
 class EngineConfig(InferenceConfig):
@@ -36,6 +46,10 @@ class EngineConfig(InferenceConfig):
         [], description="The GPUs for vLLM, such as [1, 2], among the visible ones. The trainer's if unset."
     )
     tensor_parallel: int = Field(1, ge=1, description="How many of gpus make one vLLM server.")
+
+    @property
+    def is_untouched(self) -> bool:
+        return self in (EngineConfig(), EngineConfig(cache_gb=DEFAULT_CACHE_GB))
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:

@@ -139,7 +139,7 @@ def _flags(config: EngineConfig, adapters: Adapters | None) -> list[str]:
 
 def _places(config: EngineConfig) -> list[dict[str, str]]:
     if config.device == "cpu":
-        cache = str(max(1, round(config.cache_gb)))
+        cache = str(max(1, round(config.cache_limit_gb)))
         threads = {"OMP_NUM_THREADS": str(config.threads)} if config.threads else {}
         return [{"VLLM_CPU_KVCACHE_SPACE": cache, "VLLM_CPU_OMP_THREADS_BIND": "nobind", **threads}]
     gpus, size = visible_gpus(config.gpus), config.tensor_parallel

@@ -147,11 +147,12 @@ class TrainerConfig(Config):
     deterministic: bool = Field(
         True, description="Add up gradients in a fixed order, as an exact resume needs. Slower on a GPU."
     )
-    activation_checkpointing: bool = Field(
-        False, description="Compute each layer again in the backward pass, for far less memory."
+    activation_checkpointing: bool | None = Field(
+        None,
+        description="Compute each layer again in the backward pass, for far less memory. Chosen if unset.",
     )
-    micro_batch_tokens: int = Field(
-        2048, ge=1, description="The most tokens in one pass; a longer rollout gets a pass of its own."
+    micro_batch_tokens: int | None = Field(
+        None, ge=1, description="The most tokens in a pass; a longer rollout gets its own. Chosen if unset."
     )
     max_seq_len: int | None = Field(
         None, ge=2, description="Train a longer rollout in windows of this many tokens, burn-in included."
@@ -165,6 +166,11 @@ class TrainerConfig(Config):
     lora: LoraConfig | None = Field(None, description="Train a LoRA adapter. Any key of it turns it on.")
     ppo: PPOConfig | None = Field(None, description="For --algorithm ppo.")
     ilql: ILQLConfig | None = Field(None, description="For --algorithm ilql.")
+
+    @property
+    def pass_tokens(self) -> int:
+        """A trainer that no launch has chosen for has a default."""
+        return self.micro_batch_tokens or 2048
 
     @field_validator("optim", "scheduler", "loss", mode="before")
     @classmethod

@@ -49,9 +49,9 @@ class TrainedModel:
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
         scorer = Scorer.of(self.language_model)
         self.largest_tree = largest_tree(scorer)
-        if min(self.largest_tree, config.micro_batch_tokens) > BLOCK_NODES[
-            self._device.type
-        ] and takes_blocks(scorer):
+        if min(self.largest_tree, config.pass_tokens) > BLOCK_NODES[self._device.type] and takes_blocks(
+            scorer
+        ):
             scorer = replace(scorer, block_nodes=BLOCK_NODES[self._device.type])
         self.reference = self._keep_reference(scorer) if needs_reference else None
         """A way to borrow the starting model."""

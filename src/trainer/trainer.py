@@ -103,7 +103,7 @@ class Trainer:
         self.model = self._trained.language_model
         packer = Packer.for_model(
             self.model,
-            max_tokens=config.micro_batch_tokens,
+            max_tokens=config.pass_tokens,
             max_segments=micro_batch_size,
             largest_tree=self._trained.largest_tree,
             block_nodes=self._trained.scorer.block_nodes,
@@ -305,13 +305,13 @@ class Trainer:
 
     def _note_long_traces(self, batch: TrainBatch) -> None:
         longest = max((len(segment.token_ids) for segment in batch.segments), default=0)
-        if longest - 1 > self._config.micro_batch_tokens and not self._noted_long_trace:
+        if longest - 1 > self._config.pass_tokens and not self._noted_long_trace:
             self._noted_long_trace = True
             logger.info(
                 "A rollout of %d tokens is trained alone, sharing no prefix. If memory allows, raise "
                 "--trainer.micro-batch-tokens from %d.",
                 longest,
-                self._config.micro_batch_tokens,
+                self._config.pass_tokens,
             )
 
 

@@ -3,6 +3,7 @@
 A run's config.toml stays as the user gave it, so that a new run made from it chooses for its own machine.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from ...server.config import CHOSEN_KEYS
@@ -11,7 +12,7 @@ from ..config import RunConfig
 Choices = dict[str, str | bool | int | float]
 """By key, such as `trainer.dtype`."""
 
-_TRAINER_KEYS = ("trainer.dtype",)
+_TRAINER_KEYS = ("trainer.dtype", "trainer.activation_checkpointing", "trainer.micro_batch_tokens")
 _SERVER_KEYS = tuple(f"inference.{name}" for name in CHOSEN_KEYS)
 _UNSET = (None, "auto")
 
@@ -27,11 +28,14 @@ def with_choices(config: RunConfig, choices: Choices) -> RunConfig:
     if config.trainer.dtype == "float32":
         # A sampler in bfloat16 would bring back the rounding that the user asked to be rid of.
         choices = {**choices, "inference.dtype": "float32"}
-    for key in _TRAINER_KEYS + _SERVER_KEYS:
-        if key in choices and _get(config, key) in _UNSET:
-            table, name = key.split(".")
-            settings = getattr(config, table).model_copy(update={name: choices[key]})
-            config = config.model_copy(update={table: settings})
+    open_keys = [key for key in _TRAINER_KEYS + _SERVER_KEYS if _get(config, key) in _UNSET]
+    return replaced(config, {key: choices[key] for key in open_keys if key in choices})
+
+
+def replaced(config: RunConfig, values: Mapping[str, Any]) -> RunConfig:
+    for key, value in values.items():
+        table, name = key.split(".")
+        config = config.model_copy(update={table: getattr(config, table).model_copy(update={name: value})})
     return config
 
 

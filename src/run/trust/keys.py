@@ -20,7 +20,7 @@ _ARGS = f"{_ENVIRONMENT}.args"
 REWARD = f"{_ARGS}.reward"
 
 _ANY_VALUE = {
-    "": "max_steps async_level seed",
+    "": "max_steps async_level seed check_memory",
     # Only weights are read, and those only if they have the checksum or commit that the checkpoint holds.
     "model": "name revision",
     "log": "level tensorboard",

@@ -124,10 +124,10 @@ def _close(logits: Tensor, expected: Tensor) -> bool:
 def _size_cache(config: InferenceConfig, block_bytes: int, length: int) -> tuple[int, int]:
     """The number of blocks, and the longest sequence that they are sure to hold."""
     needed = -(-length // BLOCK_SIZE)
-    blocks = min(int(config.cache_gb * 2**30) // block_bytes, 2 * config.max_sequences * needed)
+    blocks = min(int(config.cache_limit_gb * 2**30) // block_bytes, 2 * config.max_sequences * needed)
     if blocks >= needed:
         return blocks, length
-    holds = f"A cache of {config.cache_gb:g} GiB holds {blocks * BLOCK_SIZE} of this model's tokens"
+    holds = f"A cache of {config.cache_limit_gb:g} GiB holds {blocks * BLOCK_SIZE} of this model's tokens"
     if config.max_model_len is not None or blocks == 0:
         raise UserError(f"{holds}, but max_model_len is {length}. Raise the server's cache_gb.")
     logger.info("%s, so that is the longest sequence. For more, raise the server's cache_gb.", holds)

@@ -1,0 +1,154 @@
+"""A run's peak memory on each device of its first host, for rollouts as long as its settings allow.
+
+`scripts/bench.py memory` holds the figures for a CPU to measurements. Those for a GPU are arithmetic.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from ...model.kernels.logprobs import CHUNK_LOGITS
+from ...server.engine.prefixes import BLOCK_SIZE
+from ..config import RunConfig
+from ..ranks import count_workers
+from .machine import GIB, HOST, Machine
+from .shape import ModelShape
+
+_BYTES = {"float32": 4, "bfloat16": 2}
+_PROCESS = 450 << 20
+"""Python, torch and transformers."""
+_PROCESS_ON_GPU = 1 * GIB
+"""CUDA's context and kernels, on the GPU and again on the host."""
+_KEPT_BYTES = {
+    ("cpu", "float32"): 4.0,
+    ("cpu", "bfloat16"): 3.0,
+    ("cuda", "float32"): 5.0,
+    ("cuda", "bfloat16"): 3.5,
+}
+"""What the backward pass keeps for each of a shape's `activations`."""
+_SERVER_PASS_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parts: dict[str, Counter[str]]
+    """Bytes, by device and by what takes them."""
+
+    def peak(self, device: str) -> int:
+        return self.parts.get(device, Counter()).total()
+
+    def describe(self, device: str) -> str:
+        shown = [(name, size) for name, size in self.parts[device].most_common() if size >= GIB / 20]
+        listed = ", ".join(f"{name} {size / GIB:.1f}" for name, size in shown)
+        place = "in the host's memory" if device == HOST else f"on {device}"
+        return f"{self.peak(device) / GIB:.1f} GiB {place} ({listed})"
+
+
+def estimate(config: RunConfig, shape: ModelShape, machine: Machine) -> Estimate:
+    """`config` must leave no choice open. A server that is not the embedded one is not counted."""
+    parts: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def add_process(device: str, needs: dict[str, float]) -> None:
+        parts[device].update({name: int(size) for name, size in needs.items()})
+        parts[HOST]["programs"] += _PROCESS
+        for place in () if device == HOST else (device, HOST):
+            parts[place]["programs"] += _PROCESS_ON_GPU
+
+    workers, here = count_workers(config)
+    for device in trainer_devices(config, machine):
+        add_process(device, _worker(config, shape, device.partition(":")[0], workers))
+    if config.has_embedded_server:
+        device = machine.device(config.inference.device)
+        add_process(device, _server(config, shape, device))
+    trained = _trained(config, shape)
+    if config.needs_server and not config.orchestrator.client.base_url:
+        size = 4 if config.trainer.lora else _BYTES.get(config.inference.dtype, 4)
+        parts[HOST]["hand-over"] = trained * size
+    if config.ckpt:
+        parts[HOST]["checkpoint copy"] = trained * (4 + _state_bytes(config)) * here // workers
+    return Estimate(dict(parts))
+
+
+def trainer_devices(config: RunConfig, machine: Machine) -> list[str]:
+    """That of each worker on this host."""
+    return [machine.device(config.trainer.device, rank) for rank in range(count_workers(config)[1])]
+
+
+def longest_sampled(config: RunConfig, shape: ModelShape) -> int:
+    """What the server's cache must hold at the least."""
+    return config.inference.max_model_len or longest_rollout(config, shape)
+
+
+def longest_rollout(config: RunConfig, shape: ModelShape) -> int:
+    return min(config.orchestrator.seq_len, shape.context_length or config.orchestrator.seq_len)
+
+
+def cache_bytes(config: RunConfig, shape: ModelShape, *, sequences: int, length: int) -> int:
+    tokens = sequences * -(-length // BLOCK_SIZE) * BLOCK_SIZE
+    return tokens * shape.keys_and_values * _BYTES[config.inference.dtype]
+
+
+def sequences_at_once(config: RunConfig) -> int:
+    return min(config.inference.max_sequences, config.orchestrator.batch_size * max(1, config.batches_ahead))
+
+
+def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> dict[str, float]:
+    trainer, size = config.trainer, _BYTES[config.trainer.dtype]
+    own, trained = shape.parameters / workers, _trained(config, shape)
+    needs = {"weights": own * size + trained * 4 if trainer.lora else own * 4}
+    updated = trained if trainer.lora else own  # An adapter is whole on every rank.
+    needs |= {"gradients": updated * 4, "optimizer": updated * _state_bytes(config)}
+    if config.method.kl_coef(trainer) and not trainer.lora:
+        needs["reference"] = own * size
+    if config.method.decodes_with_heads:
+        needs["heads"] = _q_heads(shape) * (12 + _state_bytes(config))
+    if workers > 1:
+        # Two layers are gathered at a time, and the embedding while it is used. Each has a whole gradient.
+        needs["gathered weights"] = (2 * shape.largest_layer + shape.embedding) * (
+            size + 4 * (not trainer.lora)
+        )
+    elif size == 2 and not trainer.lora:
+        is_brief = kind == "cuda" and trainer.activation_checkpointing
+        needs["bfloat16 copy"] = 2 * (shape.largest_layer if is_brief else shape.parameters)
+    return needs | {"activations": _activations(config, shape, kind, workers)}
+
+
+def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> float:
+    trainer, settings, layers = config.trainer, config.orchestrator, max(shape.layers, 1)
+    longest = min(longest_rollout(config, shape), trainer.max_seq_len or settings.seq_len)
+    rollouts = min(-(-settings.batch_size // workers), settings.micro_batch_size or settings.batch_size)
+    tokens = max(longest, min(trainer.pass_tokens, rollouts * longest))
+    layer = shape.activations / layers * _KEPT_BYTES[kind, trainer.dtype]
+    kept = layers * shape.width * 4 + layer if trainer.activation_checkpointing else layers * layer
+    logits = 2 * 4 * min(CHUNK_LOGITS[kind], tokens * shape.vocabulary)
+    # The layer whose gradient is being computed needs as much again.
+    return tokens * (kept + layer) + logits
+
+
+def _server(config: RunConfig, shape: ModelShape, device: str) -> dict[str, float]:
+    inference, size = config.inference, _BYTES[config.inference.dtype]
+    sequences, cache = sequences_at_once(config), inference.cache_limit_gb * GIB
+    if device == HOST:  # There a block takes memory only once it is written.
+        cache = min(
+            cache, cache_bytes(config, shape, sequences=sequences, length=longest_rollout(config, shape))
+        )
+    adapter = shape.adapter(config.trainer.lora) if config.trainer.lora else 0
+    heads = 2 * _q_heads(shape) if config.method.decodes_with_heads else 0
+    layer = shape.activations / max(shape.layers, 1) * size
+    return {
+        "server's weights": (shape.parameters + adapter) * size + heads * 4,
+        "server's cache": cache,
+        "server's pass": _SERVER_PASS_TOKENS * layer + sequences * shape.vocabulary * 4 * 3,
+    }
+
+
+def _trained(config: RunConfig, shape: ModelShape) -> int:
+    return shape.adapter(config.trainer.lora) if config.trainer.lora else shape.parameters
+
+
+def _state_bytes(config: RunConfig) -> int:
+    optimizer = config.trainer.optim
+    return 8 if optimizer.type == "adamw" else 4 * bool(optimizer.momentum)
+
+
+def _q_heads(shape: ModelShape) -> int:
+    return 2 * 2 * shape.width * (shape.width + shape.vocabulary)

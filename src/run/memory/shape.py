@@ -1,0 +1,89 @@
+"""The sizes of a model that its memory depends on, from its config alone."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ...core.errors import UserError
+from ...model.adapter_config import LoraConfig
+from ...model.blocks import find_blocks
+from ...model.loading import empty_model
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Each size is a count of numbers, whatever their precision."""
+
+    parameters: int
+    """With every expert, and with a tied embedding once."""
+    embedding: int
+    largest_layer: int
+    layers: int
+    """0 for a model that declares none, which can be neither sharded nor computed again."""
+    width: int
+    vocabulary: int
+    context_length: int | None
+    activations: int
+    """What enters and leaves the matrices of all layers for one token, which meets only its own experts."""
+    keys_and_values: int
+    """For one token."""
+    linear_layers: Mapping[str, int]
+    """The inputs and outputs of each layer that can be adapted."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        model = empty_model(path)
+        config: Any = model.config.get_text_config()
+        blocks: list[nn.Module] = []
+        with suppress(UserError):
+            blocks = find_blocks(model, "")
+        vocabulary, width = model.get_input_embeddings().get_parameter("weight").shape
+        return cls(
+            parameters=_count(model),
+            embedding=vocabulary * width,
+            largest_layer=max(map(_count, blocks), default=0),
+            layers=len(blocks),
+            width=width,
+            vocabulary=vocabulary,
+            context_length=getattr(config, "max_position_embeddings", None),
+            activations=sum(_activations(block, config) for block in blocks),
+            keys_and_values=_keys_and_values(config, width),
+            linear_layers={
+                name: sum(module.weight.shape)
+                for name, module in model.named_modules()
+                if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+            },
+        )
+
+    def adapter(self, lora: LoraConfig) -> int:
+        ends = tuple(f".{target}" for target in lora.target_modules or ()) or ""
+        return lora.rank * sum(size for name, size in self.linear_layers.items() if f".{name}".endswith(ends))
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _activations(block: nn.Module, config: Any) -> int:
+    """The experts of a layer are stacked in tensors of three dimensions."""
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    return sum(
+        sum(weight.shape[-2:]) * (chosen if weight.dim() == 3 else 1)
+        for weight in block.parameters()
+        if weight.dim() > 1
+    )
+
+
+def _keys_and_values(config: Any, width: int) -> int:
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return 0
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+    key = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
+    value = getattr(config, "v_head_dim", None) or key
+    return int(layers * (getattr(config, "num_key_value_heads", None) or heads) * (key + value))
