@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..core.errors import UserError
 from ..model.source import ModelSource, is_adapter, read_json_object
-from .config import EngineConfig, InferenceConfig
+from .config import DEFAULT_CACHE_GB, EngineConfig, InferenceConfig
 from .process import HOST, Program
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -49,8 +49,8 @@ def vllm_programs(
     command = [find_vllm(), "serve", str(source.path), "--served-model-name", source.name, "--host", HOST]
     command += _flags(config, adapters) + ["--enable-sleep-mode"] * sleeps
     # With GPUs to itself, it fills them.
-    is_bounded = sleeps or (config.device != "cpu" and config.cache_gb != InferenceConfig().cache_gb)
-    cache_gb = config.cache_gb if is_bounded else None
+    is_bounded = sleeps or (config.device != "cpu" and config.cache_limit_gb != DEFAULT_CACHE_GB)
+    cache_gb = config.cache_limit_gb if is_bounded else None
     environment = _ENVIRONMENT | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if adapters else {})
     places = _places(config)
     return [

@@ -11,7 +11,7 @@ from ...core.errors import UserError
 from ...model.adapter_config import LoraConfig
 from ..config import RunConfig
 from ..ranks import torchrun_rank
-from ..resume.choices import choices_in, replaced
+from ..resume.choices import choices_in, chooses_for_server, replaced
 from ..resume.plan import LaunchPlan
 from .choose import settle_precisions, settle_sizes
 from .estimate import cache_bytes, estimate, longest_rollout, longest_sampled, trainer_devices
@@ -83,11 +83,11 @@ def _remedies(
         yield "trainer.activation_checkpointing", [True]
     yield "trainer.micro_batch_tokens", _halves(trainer.micro_batch_tokens or 0, _SHORTEST_ADVISED)
     taken = trainer_devices(config, machine)
-    if config.has_embedded_server:
+    if chooses_for_server(config):
         one = cache_bytes(config, shape, sequences=1, length=longest_sampled(config, shape)) / GIB
         yield "inference.cache_gb", _halves(math.ceil(inference.cache_gb or 0), max(math.ceil(one), 1))
         free = [name for at in range(len(machine.gpus)) if (name := f"cuda:{at}") not in taken]
-        if machine.device(inference.device) in taken:
+        if config.has_embedded_server and machine.device(inference.device) in taken:
             yield "inference.device", free[-1:]
     if HOST not in taken and shape.layers and torchrun_rank() is None and not inference.gpus:
         most = len(machine.gpus) - int(taken[0].partition(":")[2])

@@ -9,7 +9,7 @@ import torch
 from ...model.devices import pick_device, pick_dtype
 from ...server.config import DEFAULT_CACHE_GB
 from ..config import RunConfig
-from ..resume.choices import Choices, with_choices
+from ..resume.choices import Choices, chooses_for_server, with_choices
 from ..resume.plan import LaunchPlan
 from .estimate import (
     cache_bytes,
@@ -17,6 +17,7 @@ from .estimate import (
     longest_rollout,
     longest_sampled,
     sequences_at_once,
+    server_devices,
     trainer_devices,
 )
 from .machine import GIB, HOST, Machine
@@ -77,12 +78,12 @@ def _fastest_first(config: RunConfig, shape: ModelShape, machine: Machine) -> It
 
 def _caches(config: RunConfig, shape: ModelShape, machine: Machine) -> list[float]:
     """Powers of two, from the one that holds every rollout under way to the one that holds the longest."""
-    if not config.has_embedded_server:
+    if not chooses_for_server(config):
         return [DEFAULT_CACHE_GB]
-    length, device = longest_rollout(config, shape), machine.device(config.inference.device)
+    length, device = longest_rollout(config, shape), server_devices(config, machine)[0]
     one = cache_bytes(config, shape, sequences=1, length=longest_sampled(config, shape)) / GIB
     every = cache_bytes(config, shape, sequences=sequences_at_once(config), length=length) / GIB
-    is_shared = device in trainer_devices(config, machine)
+    is_shared = config.has_embedded_server and device in trainer_devices(config, machine)
     room = max(_whole_gib(machine, device), 1) / (4 if is_shared else 1)
     least = math.ceil(math.log2(max(one, _SMALLEST_CACHE_GB)))
     most = min(math.ceil(math.log2(max(every, DEFAULT_CACHE_GB))), math.floor(math.log2(room)))

@@ -10,6 +10,7 @@ from ...model.kernels.logprobs import CHUNK_LOGITS
 from ...server.engine.prefixes import BLOCK_SIZE
 from ..config import RunConfig
 from ..ranks import count_workers
+from ..serving import vllm_shares_gpus
 from .machine import GIB, HOST, Machine
 from .shape import ModelShape
 
@@ -25,7 +26,10 @@ _KEPT_BYTES = {
     ("cuda", "bfloat16"): 3.5,
 }
 """What the backward pass keeps for each of a shape's `activations`."""
-_SERVER_PASS_TOKENS = 512
+_SERVER_PASS_TOKENS = 2048
+_BYTES_A_LOGIT = 28
+_VLLM_AWAKE = 2 * GIB
+_AT_REST = ("programs", "weights", "optimizer", "reference")
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Estimate:
 
 
 def estimate(config: RunConfig, shape: ModelShape, machine: Machine) -> Estimate:
-    """`config` must leave no choice open. A server that is not the embedded one is not counted."""
+    """`config` must leave no choice open. A server is counted if the launch chooses for it."""
     parts: dict[str, Counter[str]] = defaultdict(Counter)
 
     def add_process(device: str, needs: dict[str, float]) -> None:
@@ -56,12 +60,19 @@ def estimate(config: RunConfig, shape: ModelShape, machine: Machine) -> Estimate
     workers, here = count_workers(config)
     for device in trainer_devices(config, machine):
         add_process(device, _worker(config, shape, device.partition(":")[0], workers))
-    if config.has_embedded_server:
-        device = machine.device(config.inference.device)
-        add_process(device, _server(config, shape, device))
+    for device in server_devices(config, machine):
+        if config.has_embedded_server:
+            add_process(device, _server(config, shape, device))
+            continue
+        # vLLM sleeps through each step, and meanwhile the trainer holds only what outlasts one.
+        add_process(device, {})
+        awake = Counter({name: size for name, size in parts[device].items() if name in _AT_REST})
+        awake.update({name: int(size) for name, size in _server(config, shape, device).items()})
+        awake["programs"] += _VLLM_AWAKE
+        parts[device] = max(parts[device], awake, key=Counter.total)
     trained = _trained(config, shape)
     if config.needs_server and not config.orchestrator.client.base_url:
-        size = 4 if config.trainer.lora else _BYTES.get(config.inference.dtype, 4)
+        size = 4 if config.trainer.lora else _server_bytes(config)
         parts[HOST]["hand-over"] = trained * size
     if config.ckpt:
         parts[HOST]["checkpoint copy"] = trained * (4 + _state_bytes(config)) * here // workers
@@ -71,6 +82,14 @@ def estimate(config: RunConfig, shape: ModelShape, machine: Machine) -> Estimate
 def trainer_devices(config: RunConfig, machine: Machine) -> list[str]:
     """That of each worker on this host."""
     return [machine.device(config.trainer.device, rank) for rank in range(count_workers(config)[1])]
+
+
+def server_devices(config: RunConfig, machine: Machine) -> list[str]:
+    if config.has_embedded_server:
+        return [machine.device(config.inference.device)]
+    if not vllm_shares_gpus(config):
+        return []
+    return [f"cuda:{index}" for index in config.inference.gpus] or trainer_devices(config, machine)
 
 
 def longest_sampled(config: RunConfig, shape: ModelShape) -> int:
@@ -84,7 +103,7 @@ def longest_rollout(config: RunConfig, shape: ModelShape) -> int:
 
 def cache_bytes(config: RunConfig, shape: ModelShape, *, sequences: int, length: int) -> int:
     tokens = sequences * -(-length // BLOCK_SIZE) * BLOCK_SIZE
-    return tokens * shape.keys_and_values * _BYTES[config.inference.dtype]
+    return tokens * shape.keys_and_values * _server_bytes(config)
 
 
 def sequences_at_once(config: RunConfig) -> int:
@@ -125,7 +144,7 @@ def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) 
 
 
 def _server(config: RunConfig, shape: ModelShape, device: str) -> dict[str, float]:
-    inference, size = config.inference, _BYTES[config.inference.dtype]
+    inference, size = config.inference, _server_bytes(config)
     sequences, cache = sequences_at_once(config), inference.cache_limit_gb * GIB
     if device == HOST:  # There a block takes memory only once it is written.
         cache = min(
@@ -135,10 +154,15 @@ def _server(config: RunConfig, shape: ModelShape, device: str) -> dict[str, floa
     heads = 2 * _q_heads(shape) if config.method.decodes_with_heads else 0
     layer = shape.activations / max(shape.layers, 1) * size
     return {
-        "server's weights": (shape.parameters + adapter) * size + heads * 4,
+        "server's weights": (shape.parameters + adapter) * size / inference.tensor_parallel + heads * 4,
         "server's cache": cache,
-        "server's pass": _SERVER_PASS_TOKENS * layer + sequences * shape.vocabulary * 4 * 3,
+        "server's pass": _SERVER_PASS_TOKENS * layer + sequences * shape.vocabulary * _BYTES_A_LOGIT,
     }
+
+
+def _server_bytes(config: RunConfig) -> int:
+    """Only vLLM's precision is left open."""
+    return _BYTES.get(config.inference.dtype, 4 if config.inference.device == HOST else 2)
 
 
 def _trained(config: RunConfig, shape: ModelShape) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...server.config import CHOSEN_KEYS
 from ..config import RunConfig
+from ..serving import vllm_shares_gpus
 
 Choices = dict[str, str | bool | int | float]
 """By key, such as `trainer.dtype`."""
@@ -17,9 +18,14 @@ _SERVER_KEYS = tuple(f"inference.{name}" for name in CHOSEN_KEYS)
 _UNSET = (None, "auto")
 
 
+def chooses_for_server(config: RunConfig) -> bool:
+    """With GPUs to itself, vLLM fills them."""
+    return config.has_embedded_server or vllm_shares_gpus(config)
+
+
 def choices_in(config: RunConfig) -> Choices:
     """What is settled, whether by the user or by a launch."""
-    keys = _TRAINER_KEYS + (_SERVER_KEYS if config.has_embedded_server else ())
+    keys = _TRAINER_KEYS + (_SERVER_KEYS if chooses_for_server(config) else ())
     return {key: value for key in keys if (value := _get(config, key)) not in _UNSET}
 
 
@@ -28,6 +34,8 @@ def with_choices(config: RunConfig, choices: Choices) -> RunConfig:
     if config.trainer.dtype == "float32":
         # A sampler in bfloat16 would bring back the rounding that the user asked to be rid of.
         choices = {**choices, "inference.dtype": "float32"}
+    if config.inference.engine == "vllm":  # It has an `auto` of its own.
+        choices = {key: value for key, value in choices.items() if key != "inference.dtype"}
     open_keys = [key for key in _TRAINER_KEYS + _SERVER_KEYS if _get(config, key) in _UNSET]
     return replaced(config, {key: choices[key] for key in open_keys if key in choices})
 

@@ -9,6 +9,7 @@ from rl.run.memory.choose import settle_sizes
 from rl.run.memory.estimate import estimate
 from rl.run.memory.machine import GIB, Machine, _host_memory
 from rl.run.memory.shape import ModelShape
+from rl.run.resume.choices import choices_in
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.published import h100s, in_bfloat16
 
@@ -81,3 +82,15 @@ def test_a_jobs_limit_counts_at_any_level_of_its_control_group(tmp_path, line, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert _host_memory(tmp_path / "groups", tmp_path) == 123456 < Machine.here().host
+
+
+def test_vllm_on_the_trainers_gpu_shares_it_only_with_a_trainer_at_rest(shape_of):
+    shape, flags = shape_of("Qwen3-1.7B"), ["--inference.engine", "vllm", "--orchestrator.seq-len", 16384]
+    config = settle_sizes(in_bfloat16(*flags, "--async-level", 0), shape, h100s())
+    assert choices_in(config)["inference.cache_gb"] == 32
+    parts = estimate(config, shape, h100s()).parts["cuda:0"]
+    assert parts["server's cache"] and parts["optimizer"] and not parts["gradients"]
+
+    apart = settle_sizes(in_bfloat16(*flags, "--inference.gpus", "[1]"), shape, h100s(2))
+    assert "inference.cache_gb" not in choices_in(apart)
+    assert "cuda:1" not in estimate(apart, shape, h100s(2)).parts
