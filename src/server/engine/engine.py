@@ -182,6 +182,7 @@ class Engine:
         self._is_asleep = True
         self.model.runner.release()
         return_freed_memory()
+        torch.cuda.empty_cache()
 
     def _step(self) -> None:
         runner = self.model.runner

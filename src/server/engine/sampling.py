@@ -107,7 +107,7 @@ class Distribution:
 def _candidates(logits: Tensor, probabilities: Tensor, top_k: int | None, top_p: float) -> Tensor | None:
     """The tokens that top-k and then top-p leave, or None for all."""
     if top_k == 1:
-        return logits.argmax()[None]
+        return torch.tensor([logits.numpy().argmax()])  # Many times as fast as torch's.
     if top_k is None and top_p == 1:
         return None
     ids = logits.topk(min(top_k or len(logits), len(logits))).indices

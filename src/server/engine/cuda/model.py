@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ....core.memory import collector_paused
 from ....model.devices import send
 from ..attention import BlockStore
 from ..batched import BlockModel
@@ -39,6 +40,7 @@ class Graphs:
                 work()
             graph = torch.cuda.CUDAGraph()
             with (
+                collector_paused(),  # Freeing an old graph would end the capture.
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
                 _refusing_syncs() if is_trial else nullcontext(),
             ):
