@@ -1,6 +1,6 @@
 """LoRA training: a frozen model with a small trainable adapter on its linear layers.
 
-Only training needs peft: `load_model` and `WeightReader` read an adapter's folder without it.
+Only training needs peft: `load_model` and the server read an adapter's folder without it.
 """
 
 import copy
@@ -23,6 +23,7 @@ from ..core.seeds import derive_seed
 from .adapter_config import LoraConfig
 from .adapter_files import Factors, StoredAdapter, transposed_weights
 from .loading import load_model
+from .precision import adapted
 from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_PIN, ModelSource, adapter_base, base_pin, is_adapter
 from .weights import WeightLayout, write_folder
 
@@ -39,11 +40,18 @@ def require_peft() -> None:
 class Adapter:
     """If `source` is itself an adapter, training goes on from it, on the same base."""
 
-    def __init__(self, config: LoraConfig, source: ModelSource, device: torch.device, seed: int) -> None:
+    def __init__(
+        self,
+        config: LoraConfig,
+        source: ModelSource,
+        device: torch.device,
+        seed: int,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         require_peft()
         self._config = config
         self._base = adapter_base(source.path) if is_adapter(source.path) else source
-        self.model = load_model(self._base.path, device)
+        self.model = load_model(self._base.path, device, dtype)
         self._layout = WeightLayout.of(self.model)
         names = _choose_layers(self.model, config.target_modules)
         settings = _peft_settings(self.model, config, names, self._base)
@@ -55,6 +63,12 @@ class Adapter:
         self._layers = _inject(self.model, settings, names)
         for name, factors in self._layers.items():
             _initialise(factors, derive_seed(seed, "lora", name))
+            if dtype != torch.float32:
+                layer: Any = self.model.get_submodule(name)
+                # In place of peft's, which also keeps its inputs in two precisions.
+                vars(layer)["forward"] = partial(
+                    adapted, layer.base_layer, factors, config.alpha / config.rank
+                )
         if is_adapter(source.path):
             self._take(StoredAdapter.read(source.path))
         self._start = {key: tensor.detach().clone() for key, tensor in self._tensors().items()}
@@ -184,5 +198,7 @@ def _inject(model: PreTrainedModel, settings: dict[str, Any], layers: Sequence[s
 def _initialise(factors: Factors, seed: int) -> None:
     """peft's distribution, from a generator of the layer's own. The adapter starts by changing nothing."""
     bound, generator = factors.down.shape[1] ** -0.5, torch.Generator().manual_seed(seed)
-    factors.down.detach().copy_(torch.empty(factors.down.shape).uniform_(-bound, bound, generator=generator))
-    factors.up.detach().zero_()
+    # peft gives them the base's precision, in which small updates would vanish.
+    down = torch.empty(factors.down.shape).uniform_(-bound, bound, generator=generator)
+    factors.down.data = down.to(factors.down.device)
+    factors.up.data = torch.zeros(factors.up.shape, device=factors.up.device)

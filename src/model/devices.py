@@ -1,7 +1,7 @@
 """Choosing where a model runs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -27,14 +27,14 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def pick_dtype(name: str, device: torch.device, width: int) -> torch.dtype:
+def pick_dtype(name: str, device: torch.device, width: Callable[[], int]) -> torch.dtype:
     """The precision for "auto", "float32" or "bfloat16", for a model whose states have this width."""
     if device.type == "cuda":
         is_fast = torch.cuda.get_device_capability(device) >= (8, 0)
         if name == "bfloat16" and not is_fast:
             raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Set dtype to float32.")
     else:
-        is_fast = cpu_has_bfloat16() and width >= NARROWEST_IN_BFLOAT16
+        is_fast = name == "auto" and cpu_has_bfloat16() and width() >= NARROWEST_IN_BFLOAT16
     return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_fast) else torch.float32
 
 

@@ -63,6 +63,10 @@ def empty_model(path: Path) -> PreTrainedModel:
     return model
 
 
+def model_width(path: Path) -> int:
+    return empty_model(path).get_input_embeddings().get_parameter("weight").shape[1]
+
+
 def _from_pretrained(path: Path, keep: Callable[[Tensor], Tensor]) -> PreTrainedModel:
     try:
         with quiet_transformers(), _one_at_a_time(weight_files(path), keep):

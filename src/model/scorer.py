@@ -23,7 +23,7 @@ class Scorer:
     model: PreTrainedModel
     head: Head
     dtype: torch.dtype = torch.float32
-    """What the layers compute in. The weights, the states and the logprobs are always float32."""
+    """What the layers compute in. The states that it gives, and the logprobs, are always float32."""
     block_nodes: int | None = None
     """A larger tree is attended to in blocks of this size. None for a model that needs the whole mask."""
     is_sharded: bool = False
@@ -70,7 +70,7 @@ class Scorer:
         window = sliding_window(config)
         build: Callable[[int | None], Tensor] = partial(layout.attention_mask, device)
         if self.block_nodes is not None and len(layout.depths) > self.block_nodes:
-            build = partial(BlockwiseMask.of, layout, self.block_nodes, device)
+            build = partial(BlockwiseMask.of, layout, self._block_size(layout), device)
         mask: Tensor | dict[str, Tensor]
         if window is None or window > layout.depths.max():
             mask = build(None)
@@ -83,6 +83,14 @@ class Scorer:
             "attention_mask": mask,
             "position_ids": layout.depths[None].to(device),
         }
+
+    def _block_size(self, tree: Tree) -> int:
+        """Half of a block's own square is masked out, which counts beside short paths and fast products."""
+        assert self.block_nodes is not None
+        if self.dtype == torch.float32 or self.model.device.type != "cpu":
+            return self.block_nodes
+        depth = tree.depths.float().mean()
+        return min(self.block_nodes, 32 if depth < 192 else 64 if depth < 768 else 128)
 
 
 def sliding_window(config: Any) -> int | None:

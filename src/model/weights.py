@@ -17,10 +17,10 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..core.errors import UserError, first_line
-from .adapter_files import StoredAdapter, transposed_weights
+from .adapter_files import transposed_weights
 from .loading import load_model
 from .shards import fill
-from .source import INDEX_FILE, WEIGHTS_FILE, adapter_base, base_pin, is_adapter, weight_files
+from .source import INDEX_FILE, WEIGHTS_FILE, is_adapter, weight_files
 
 
 class MappedWeights(Mapping[str, Tensor]):
@@ -83,7 +83,7 @@ class WeightLayout:
             {name: tensor.shape for name, tensor in named_weights(model).items()}, transposed_weights(model)
         )
 
-    def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
+    def read(self, folder: Path, dtype: torch.dtype = torch.float32) -> Mapping[str, torch.Tensor]:
         """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
         found = (
             named_weights(load_model(folder, "cpu"))
@@ -92,7 +92,7 @@ class WeightLayout:
         )
         if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
             # Some models' files name or split their tensors differently, and transformers knows how.
-            found = named_weights(load_model(folder, "cpu"))
+            found = named_weights(load_model(folder, "cpu", dtype))
         if missing := sorted(self.shapes.keys() - found.keys()):
             raise UserError(f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
         if extra := sorted(found.keys() - self.shapes.keys()):
@@ -103,56 +103,6 @@ class WeightLayout:
                     f"{name} in {folder} has shape {list(found[name].shape)}; the model's is {list(shape)}."
                 )
         return found
-
-
-class WeightReader:
-    """Reads one update after another for a server, each of them whole weights or an adapter.
-
-    An adapter is merged into an untouched copy of its base, so no result depends on earlier updates.
-    """
-
-    def __init__(self, layout: WeightLayout) -> None:
-        self._layout = layout
-        self._base: dict[str, torch.Tensor] = {}
-        self._base_pin: str | None = None
-
-    def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
-        """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
-        if not is_adapter(folder):
-            return self._read_whole(folder)
-        adapter = StoredAdapter.read(folder)
-        adapter.check_fit(self._layout.shapes, self._layout.transposed)
-        if self._base_pin is None or base_pin(folder) != self._base_pin:
-            base = adapter_base(folder)
-            self._base = {name: tensor.clone() for name, tensor in self._read_whole(base.path).items()}
-            self._base_pin = base.pin
-        return _Merged(self._base, adapter, self._layout.transposed)
-
-    def _read_whole(self, folder: Path) -> Mapping[str, torch.Tensor]:
-        weights = self._layout.read(folder)
-        for name, tensor in weights.items():
-            # Summing is the quickest way to look at every number.
-            if not tensor.sum(dtype=torch.float32).isfinite():
-                raise UserError(f"{name} in {folder} holds numbers that are not finite.")
-        return weights
-
-
-@dataclass(frozen=True)
-class _Merged(Mapping[str, torch.Tensor]):
-    """Merges each tensor when it is asked for, so that an update needs memory for one at a time."""
-
-    base: Mapping[str, torch.Tensor]
-    adapter: StoredAdapter
-    transposed: frozenset[str]
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self.adapter.merged(name, self.base[name], transposed=name in self.transposed)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.base)
-
-    def __len__(self) -> int:
-        return len(self.base)
 
 
 def load_weights(model: torch.nn.Module, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """What a run trains, and its folders: the language model or its adapter, and any heads beside it."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,14 +8,17 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..core.errors import UserError
 from ..model.adapters import Adapter
 from ..model.blocks import checkpoint_activations
+from ..model.devices import pick_dtype
 from ..model.heads import Heads
 from ..model.kernels.fused import fuse_layers
 from ..model.kernels.linear import speed_up_linears
+from ..model.kernels.logprobs import Head
+from ..model.kernels.rounded_head import RoundedHead
 from ..model.kernels.tree_attention import BLOCK_NODES
-from ..model.loading import load_model
+from ..model.loading import load_model, model_width
+from ..model.precision import frozen_copy, round_embeddings, widened
 from ..model.scorer import Scorer
 from ..model.source import ModelSource
 from ..model.tokenizer import ChatTokenizer
@@ -41,18 +43,19 @@ class TrainedModel:
         self._source, self._communicator = source, communicator
         self._tokenizer = ChatTokenizer.load(source.path)
         self._device = communicator.device(config.device)
-        self._dtype = _compute_dtype(config.dtype, self._device)
+        self._dtype = pick_dtype(config.dtype, self._device, lambda: model_width(source.path))
         # A model that is to be sharded may not fit on one GPU.
         device = torch.device("cpu") if communicator.shards else self._device
-        self._adapter = None if config.lora is None else Adapter(config.lora, source, device, seed)
+        self._adapter = (
+            None if config.lora is None else Adapter(config.lora, source, device, seed, self._dtype)
+        )
         self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
-        scorer = Scorer.of(self.language_model)
-        self.largest_tree = largest_tree(scorer)
-        if min(self.largest_tree, config.pass_tokens) > BLOCK_NODES[self._device.type] and takes_blocks(
-            scorer
-        ):
-            scorer = replace(scorer, block_nodes=BLOCK_NODES[self._device.type])
+        with widened(self._dtype if self._adapter else torch.float32):
+            scorer, nodes = Scorer.of(self.language_model), BLOCK_NODES[self._device.type]
+            self.largest_tree = largest_tree(scorer)
+            if min(self.largest_tree, config.pass_tokens) > nodes and takes_blocks(scorer):
+                scorer = replace(scorer, block_nodes=nodes)
         self.reference = self._keep_reference(scorer) if needs_reference else None
         """A way to borrow the starting model."""
         if config.activation_checkpointing:
@@ -116,16 +119,22 @@ class TrainedModel:
     def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
         if self._adapter is not None:
             return self._without_training
-        twin = Scorer.of(copy.deepcopy(policy.model))
-        reference = self._place(replace(twin, block_nodes=policy.block_nodes))
+        twin = frozen_copy(policy.model, self._dtype)
+        linear = policy.head.linear and twin.get_output_embeddings()
+        reference = self._place(
+            replace(policy, model=twin, head=Head(linear, policy.head.scale, policy.head.cap))
+        )
         return lambda: nullcontext(reference)
 
     def _place(self, scorer: Scorer) -> Scorer:
         self._communicator.place(scorer.model, self._device, self._dtype)
         speed_up_linears(scorer.model, but=scorer.head.linear)
-        if self._device.type == "cpu" and self._dtype == torch.float32:
+        if self._device.type == "cpu":
             fuse_layers(scorer.model)
-        scorer.head.allows_tf32 = self._device.type == "cuda" and self._dtype != torch.float32
+        if self._dtype != torch.float32:
+            round_embeddings(scorer.model, self._dtype)
+            if (head := scorer.head).linear is not None:
+                scorer = replace(scorer, head=RoundedHead(head.linear, head.scale, head.cap))
         scorer = replace(scorer, dtype=self._dtype, is_sharded=self._communicator.shards)
         if scorer.is_sharded:
             # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
@@ -138,10 +147,3 @@ class TrainedModel:
         assert self._adapter is not None
         with self._adapter.as_started():
             yield self.scorer
-
-
-def _compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16:
-        raise UserError(f"{torch.cuda.get_device_name(device)} has no bfloat16. Use --trainer.dtype float32.")
-    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and has_bfloat16) else torch.float32

@@ -107,6 +107,7 @@ class Trainer:
             max_segments=micro_batch_size,
             largest_tree=self._trained.largest_tree,
             block_nodes=self._trained.scorer.block_nodes,
+            is_rounded=self._trained.scorer.dtype != torch.float32,
         )
         if not packer.largest_tree:
             logger.info("%s cannot take a prefix tree, so it trains on plain rows.", source.name)

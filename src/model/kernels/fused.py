@@ -16,7 +16,7 @@ _WHAT_CODE_DOES = ("co_code", "co_names", "co_consts")
 
 
 def fuse_layers(model: nn.Module) -> None:
-    """For a model that computes in float32 on a CPU."""
+    """For a model on a CPU."""
     for module in model.modules():
         if _computes_as(module, LlamaRMSNorm):
             vars(module)["forward"] = partial(_normalize, module)
@@ -41,24 +41,27 @@ def _is_plain_matrix(layer: Any) -> bool:
 
 
 def _normalize(norm: Any, states: Tensor) -> Any:
-    return _RootMeanSquare.apply(states, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    normal = _RootMeanSquare.apply(states, norm.weight, norm.variance_epsilon)  # type: ignore[no-untyped-call]
+    # Rounded once, where autocast would round and keep it for each layer that reads it.
+    return normal.bfloat16() if torch.is_autocast_enabled("cpu") else normal
 
 
 def _swiglu(mlp: Any, states: Tensor) -> Any:
     gate, up = mlp.gate_proj(states), mlp.up_proj(states)
-    return _GatedProduct.apply(gate, up, mlp.down_proj.weight)  # type: ignore[no-untyped-call]
+    return _GatedProduct.apply(gate, up, mlp.down_proj.weight.to(gate.dtype))  # type: ignore[no-untyped-call]
 
 
 class _RootMeanSquare(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scales = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(states, scales, weight)
+        ctx.save_for_backward(states, weight)
+        states = states.to(weight.dtype)
+        scales = ctx.scales = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
         return (states * scales).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        states, scales, weight = ctx.saved_tensors
+        (states, weight), scales = ctx.saved_tensors, ctx.scales
         normal = states * scales
         products = grad_output * normal
         grad_weight = products.sum_to_size(weight.shape).clone() if ctx.needs_input_grad[1] else None

@@ -45,7 +45,8 @@ def weight_gradient(grad_output: Tensor, inputs: Tensor, weight: Tensor) -> Tens
 
 
 def _suits(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and _has_kernels()
+    is_float32 = weight.dtype == torch.float32  # torch's own bfloat16 products are oneDNN's.
+    return weight.is_cpu and is_float32 and weight.numel() >= SMALLEST_WEIGHT and _has_kernels()
 
 
 @cache

@@ -1,7 +1,5 @@
 """From hidden states to the logprobs of chosen tokens, with one chunk of logits in memory at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +22,11 @@ class Targets:
     """For each token, the index of its distribution."""
     token_ids: Tensor
 
+    def within(self, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Those that `chunk` scores: their indices, their rows in the chunk, and their token ids."""
+        inside = ((self.distributions >= chunk.start) & (self.distributions < chunk.stop)).nonzero()[:, 0]
+        return inside, self.distributions[inside] - chunk.start, self.token_ids[inside]
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -41,7 +44,6 @@ class Head:
 
     def __init__(self, linear: nn.Linear | None, scale: float = 1.0, cap: float | None = None) -> None:
         self.linear, self.scale, self.cap = linear, scale, cap
-        self.allows_tf32 = False
         # Kept between calls: on a CPU, mapping fresh memory costs more than the softmax that fills it.
         self._workspace = torch.empty(2, 0, 0)
         self._holds: object = None  # The ticket of the forward pass whose last chunk is still there.
@@ -61,10 +63,10 @@ class Head:
         if self.linear is None:
             # A model may rule tokens out with minus infinity, and 0 times that is not a number.
             return torch.clamp(states, min=-1e30, out=out)
-        with _tf32(self.allows_tf32):
-            logits = project_into(out, states, self.linear.weight)
-        if self.linear.bias is not None:
-            logits.add_(self.linear.bias)
+        logits = project_into(out, states, self.linear.weight)
+        return self._adjust(logits if self.linear.bias is None else logits.add_(self.linear.bias))
+
+    def _adjust(self, logits: Tensor) -> Tensor:
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -93,37 +95,16 @@ class Head:
             return gradient
         weight, bias = self.linear.weight, self.linear.bias
         if bias is not None and bias.requires_grad:
-            _gradient_of(bias).add_(gradient.sum(dim=0))
-        with _tf32(self.allows_tf32):
-            if weight.requires_grad:
-                _gradient_of(weight).addmm_(gradient.T, states)
-            return gradient @ weight
+            gradient_of(bias).add_(gradient.sum(dim=0))
+        if weight.requires_grad:
+            gradient_of(weight).addmm_(gradient.T, states)
+        return gradient @ weight
 
 
-@contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    """Tensor cores for float32 products. Never for a whole pass: they would round a rope's positions."""
-    if not allowed:
-        yield
-        return
-    settings = torch.backends.cuda.matmul
-    before, settings.fp32_precision = settings.fp32_precision, "tf32"
-    try:
-        yield
-    finally:
-        settings.fp32_precision = before
-
-
-def _gradient_of(parameter: Tensor) -> Tensor:
+def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
-
-
-def _within(targets: Targets, chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
-    """The targets that `chunk` scores: their indices, their rows in the chunk, and their token ids."""
-    inside = ((targets.distributions >= chunk.start) & (targets.distributions < chunk.stop)).nonzero()[:, 0]
-    return inside, targets.distributions[inside] - chunk.start, targets.token_ids[inside]
 
 
 class _ChunkedScores(torch.autograd.Function):
@@ -136,7 +117,7 @@ class _ChunkedScores(torch.autograd.Function):
             logprobs, probabilities, normalisers = head._distributions(
                 states[chunk], targets.temperatures[chunk]
             )
-            inside, rows, token_ids = _within(targets, chunk)
+            inside, rows, token_ids = targets.within(chunk)
             scores[inside] = logprobs[rows, token_ids]
             entropies[chunk] = -probabilities.mul_(logprobs).sum(dim=1)
         ctx.set_materialize_grads(False)
@@ -163,13 +144,13 @@ class _ChunkedScores(torch.autograd.Function):
                 torch.exp(logprobs, out=gradient)
             else:
                 logprobs, gradient, normalisers = head._distributions(states[chunk], temperatures)
-            inside, rows, token_ids = _within(targets, chunk)
+            inside, rows, token_ids = targets.within(chunk)
             slopes = head.scale / temperatures
 
             # For tempered logits z: d logprob(t) / dz = onehot(t) - p, and dH / dz = -p (log p + H).
-            factors = -_row_sums(grad_logprobs[inside], rows, slopes)
+            factors = -row_sums(grad_logprobs[inside], rows, slopes)
             if grad_entropies is not None:
-                weights = _row_sums(grad_entropies[inside], rows, slopes)
+                weights = row_sums(grad_entropies[inside], rows, slopes)
                 factors = torch.addcmul(factors - weights * entropies[chunk, None], logprobs, -weights)
             gradient.mul_(factors)
             flat = rows * gradient.shape[1] + token_ids
@@ -181,6 +162,6 @@ class _ChunkedScores(torch.autograd.Function):
         return grad_states, None, None
 
 
-def _row_sums(values: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
+def row_sums(values: Tensor, rows: Tensor, slopes: Tensor) -> Tensor:
     """`values` summed by row and scaled by `slopes`, as a column."""
     return (torch.zeros_like(slopes).index_add_(0, rows, values) * slopes)[:, None]

@@ -39,7 +39,9 @@ def settle_precisions(plan: LaunchPlan, shape: ModelShape) -> RunConfig:
 
     def precision(device: str) -> str:
         return (
-            "float32" if pick_dtype("auto", pick_device(device), shape.width) == torch.float32 else "bfloat16"
+            "float32"
+            if pick_dtype("auto", pick_device(device), lambda: shape.width) == torch.float32
+            else "bfloat16"
         )
 
     fresh: Choices = {"trainer.dtype": precision(config.trainer.device)}

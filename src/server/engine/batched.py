@@ -1,18 +1,18 @@
 """The fast runner: one pass serves many sequences, and a token that they share is computed once."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...model.loading import quiet_transformers
-from ...model.weights import named_weights
 from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
 from .layers import Linear, make_invariant
 from .prefixes import Fork, Node, PrefixTree
 from .runner import Context, Prediction
+from .updates import LiveWeights, Update
 
 # These bound the memory of one pass. They cannot change a result.
 _PASS_TOKENS = 512
@@ -27,7 +27,7 @@ class BlockModel:
         self._device = model.device
         with quiet_transformers():
             model.set_attn_implementation(IMPLEMENTATION)
-        self._linears = self._swap_layers(model)
+        self.weights = LiveWeights(model, self._swap_layers(model))
         self._model = model
 
     def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
@@ -66,16 +66,6 @@ class BlockModel:
         finally:
             current_pass.reset(reset)
         return logits[0]
-
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, tensor in named_weights(self._model).items():
-            tensor.copy_(weights[name])
-        for name, layer in self._linears.items():
-            layer.load(weights[name])
-
-    def release(self) -> None:
-        for layer in self._linears.values():
-            layer.release()
 
 
 class _Schedule:
@@ -133,14 +123,14 @@ class BatchedRunner:
         if (tip := self._tips.pop(context, None)) is not None:
             self._tree.release(tip)
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
+    def load(self, update: Update) -> None:
         self._clear()
-        self._model.load(weights)
+        self._model.weights.load(update)
 
     def release(self) -> None:
         self._store = self._model.new_store(self._store.blocks)
         self._clear()
-        self._model.release()
+        self._model.weights.release()
 
     def _clear(self) -> None:
         self._tree = PrefixTree(self._store.blocks)

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from .runner import Context, Prediction
 from .sampling import Token, draw_tokens
 from .scheduler import Choice, Command, Job, Scheduler
 from .startup import LoadedModel, load_runner
+from .updates import Update
 
 logger = logging.getLogger(__name__)
 
@@ -158,8 +159,8 @@ class Engine:
 
     def _update(self, folder: Path, version: str, in_flight: bool) -> None:
         try:
-            weights = self.model.reader.read(folder)
             heads = self.model.steering.read(folder)
+            update = self.model.reader.read(folder)
         except Exception as error:
             raise ApiError(400, f"{first_line(error)} The weights are unchanged.", param="path") from None
         self._overtaken = weakref.WeakSet(
@@ -168,12 +169,12 @@ class Engine:
         # Their keys and values are computed again, so that each token comes from one version alone.
         self._set_aside(self._scheduler.running)
         # A failure from here on stops the engine, so that a mixture of versions is never served.
-        self._load(weights)
+        self._load(update)
         self.model.steering.use(heads)
         self._folder, self.weight_version = folder, version
 
-    def _load(self, weights: Mapping[str, torch.Tensor]) -> None:
-        self.model.runner.load(weights)
+    def _load(self, update: Update) -> None:
+        self.model.runner.load(update)
         self._is_asleep = False
 
     def _sleep(self) -> None:

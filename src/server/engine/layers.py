@@ -9,34 +9,62 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 
+from ...model.adapter_files import Factors
+
 _ACTIVATIONS: Any = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
 _VECTOR = 64  # A multiple of the floats that any CPU kernel takes in one turn of its loop.
 _GRAIN = 32768  # torch gives an elementwise kernel one thread for each this many elements.
 _SLAB_OUTPUTS = 4096
+_packable: dict[tuple[object, ...], bool] = {}
+
+LowRank = tuple[Tensor, "Linear"]
+"""The inputs and the layer of an adapter's second product."""
 
 
 class Linear(nn.Module):
-    """A linear layer that holds its weight in whatever form its kernel wants."""
+    """A linear layer that holds its weight in whatever form its kernel wants, and maybe an adapter."""
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         super().__init__()
         self._transposed = isinstance(layer, Conv1D)
+        self._dtype, self._device = layer.weight.dtype, layer.weight.device
         self.bias = layer.bias
-        self._parts = list(self._convert(layer.weight.detach()))
+        self._parts = list(self._prepare(self._oriented(layer.weight.detach()).contiguous()))
+        self._adapter: list[Linear] = []
 
     def load(self, weight: Tensor) -> None:
         """Copy in `weight`, laid out as in the stock layer. In place, or the heap would grow with holes."""
+        parts = self._prepare(self._oriented(weight).to(self._dtype).contiguous())
         if not self._parts:
-            self._parts = list(self._convert(weight.float()))
+            self._parts = list(parts)
             return
-        for part, new in zip(self._parts, self._convert(weight.float()), strict=True):
+        for part, new in zip(self._parts, parts, strict=True):
             part.copy_(new)
+
+    def adapt(self, factors: Factors | None) -> None:
+        """Factors must have the shapes of the last ones, unless None came between."""
+        weights = () if factors is None else (factors.down, factors.up)
+        if len(weights) != len(self._adapter):
+            self._adapter = [self._like(weight) for weight in weights]
+        for layer, weight in zip(self._adapter, weights, strict=True):
+            layer.load(weight)
 
     def release(self) -> None:
         """The weight is not needed until the next `load`."""
 
-    def _convert(self, weight: Tensor) -> Iterator[Tensor]:
-        return self._prepare((weight.T if self._transposed else weight).contiguous())
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.multiply(inputs, (self._adapter[0](inputs), self._adapter[1]) if self._adapter else None)
+
+    def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
+        """`low_rank` is added before the sum is rounded, or a small adapter would vanish."""
+        raise NotImplementedError
+
+    def _like(self, weight: Tensor) -> "Linear":
+        layer = _holding(weight.to(self._device, self._dtype, copy=True))
+        return _linear_for(layer) if isinstance(self, PackedLinear) else type(self)(layer)
+
+    def _oriented(self, weight: Tensor) -> Tensor:
+        return weight.T if self._transposed else weight
 
     def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
         raise NotImplementedError
@@ -58,26 +86,40 @@ class PackedLinear(Linear):
         """Calls stay within the sizes that `is_invariant` can afford to try."""
         return 512 if len(self._parts) * _SLAB_OUTPUTS <= 32768 else 64
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.numel() <= self.max_rows * inputs.shape[-1]:
-            return self._multiply(inputs.contiguous())
-        parts = inputs.flatten(0, -2).contiguous().split(self.max_rows)
-        return torch.cat([self._multiply(part) for part in parts]).view(*inputs.shape[:-1], -1)
+    def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+        plus = None if low_rank is None else low_rank[1](low_rank[0]).view(len(rows), -1)
+        if len(rows) <= self.max_rows:
+            return self._multiply(rows, plus).view(*inputs.shape[:-1], -1)
+        parts = [slice(start, start + self.max_rows) for start in range(0, len(rows), self.max_rows)]
+        products = [self._multiply(rows[part], None if plus is None else plus[part]) for part in parts]
+        return torch.cat(products).view(*inputs.shape[:-1], -1)
 
-    def _multiply(self, inputs: Tensor) -> Tensor:
-        if inputs.numel() == inputs.shape[-1]:
+    def _multiply(self, rows: Tensor, plus: Tensor | None) -> Tensor:
+        if len(rows) == 1:
             # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
-            return self._multiply(inputs.flatten().repeat(2, 1))[0].view(*inputs.shape[:-1], -1)
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        products = [multiply(inputs, slab, None, "none", [], "") for slab in self._parts]
+            return self._multiply(rows.repeat(2, 1), None if plus is None else plus.repeat(2, 1))[:1]
+        multiply = torch.ops.mkldnn._linear_pointwise
+        if plus is None:
+            products = [multiply.default(rows, slab, None, "none", [], "") for slab in self._parts]
+        else:
+            terms = zip(plus.split(_SLAB_OUTPUTS, dim=1), self._parts, strict=True)
+            products = [multiply.binary(rows, term.contiguous(), slab, None, "add") for term, slab in terms]
         product: Tensor = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
         return product if self.bias is None else product.add_(self.bias)
 
     def is_invariant(self) -> bool:
-        rows = torch.randn(self.max_rows, self._parts[0].shape[1], generator=torch.Generator().manual_seed(0))
-        together = self(rows)
-        counts = [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
-        return all(torch.equal(self(rows[-count:]), together[-count:]) for count in counts)
+        return all(self._sums_alike(*shape) for shape in {part.shape for part in self._parts})
+
+    def _sums_alike(self, outputs: int, width: int) -> bool:
+        """Its terms cancel, which leaves the error of their order. Rounding to bfloat16 would hide it."""
+        generator = torch.Generator().manual_seed(0)
+        rows, weight = (torch.randn(size, width, generator=generator) for size in (self.max_rows, outputs))
+        first, second = torch.randperm(width, generator=generator)[: width // 2 * 2].view(2, -1)
+        rows[:, second], weight[:, second] = -rows[:, first], weight[:, first]
+        rows, trial = rows.to(self._dtype), PackedLinear(_holding(weight.to(self._dtype)))
+        together, counts = trial(rows), [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
+        return all(torch.equal(trial(rows[-count:]), together[-count:]) for count in counts)
 
 
 class TiledLinear(Linear):
@@ -86,14 +128,18 @@ class TiledLinear(Linear):
     def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
         yield weight
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return _in_tiles(lambda tile: F.linear(tile, self._parts[0], self.bias), inputs)
+    def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
+        weight = self._parts[0]
+        if low_rank is None:
+            return _in_tiles(lambda tile: F.linear(tile, weight, self.bias), inputs)
+        plus = low_rank[1](low_rank[0])
+        product = _in_tiles(lambda tile, term: torch.addmm(term, tile, weight.T), inputs, plus)
+        return product if self.bias is None else product.add_(self.bias)
 
 
 def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict[str, Linear]:
     """Swap the layers in place. Returns the new linear layers, by the name of the weight that each took."""
     names = {id(weight): name for name, weight in model.named_parameters()}
-    packable: dict[tuple[object, ...], bool] = {}
     swapped = {}
     is_on_gpu = any(weight.is_cuda for weight in model.parameters())
     for path in [path for path, _ in model.named_modules()]:
@@ -103,7 +149,7 @@ def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict
             name = names[id(module.weight)]
             if name in swapped:
                 raise NotImplementedError("two of its linear layers share a weight")
-            swapped[name] = linear(module) if linear else _linear_for(module, packable)
+            swapped[name] = linear(module) if linear else _linear_for(module)
             model.set_submodule(path, swapped[name])
         elif isinstance(module, _ACTIVATIONS):
             if not is_on_gpu:
@@ -122,15 +168,21 @@ def is_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Norm")
 
 
-def _linear_for(layer: nn.Linear | Conv1D, packable: dict[tuple[object, ...], bool]) -> Linear:
-    kind = (type(layer), layer.weight.shape, layer.bias is None)
-    if layer.weight.is_cpu and packable.get(kind, True):
+def _holding(weight: Tensor) -> nn.Linear:
+    layer = nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer
+
+
+def _linear_for(layer: nn.Linear | Conv1D) -> Linear:
+    kind = (type(layer), layer.weight.shape, layer.weight.dtype, torch.get_num_threads())
+    if layer.weight.is_cpu and _packable.get(kind, True):
         try:
             packed = PackedLinear(layer)
-            packable[kind] = kind in packable or packed.is_invariant()
+            _packable[kind] = kind in _packable or packed.is_invariant()
         except (AttributeError, RuntimeError):  # The operators are private, and not in every build.
-            packable[kind] = False
-        if packable[kind]:
+            _packable[kind] = False
+        if _packable[kind]:
             return packed
     return TiledLinear(layer)
 
@@ -140,12 +192,12 @@ def _wrap(module: nn.Module, call: Callable[[Callable[[Tensor], Tensor], Tensor]
     module.forward = lambda inputs: call(forward, inputs)
 
 
-def _in_tiles(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    size = 128 if inputs.is_cuda else 16
-    rows = inputs.flatten(0, -2)
+def _in_tiles(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    size, shape = 128 if inputs[0].is_cuda else 16, inputs[0].shape[:-1]
+    parts = zip(*(each.flatten(0, -2).split(size) for each in inputs), strict=True)
     # Each tile is a new tensor, because kernels are also chosen by alignment.
-    tiles = [function(F.pad(tile, (0, 0, 0, size - len(tile))).clone()) for tile in rows.split(size)]
-    return torch.cat(tiles)[: len(rows)].view(*inputs.shape[:-1], -1)
+    tiles = [function(*(F.pad(tile, (0, 0, 0, size - len(tile))).clone() for tile in part)) for part in parts]
+    return torch.cat(tiles)[: shape.numel()].view(*shape, -1)
 
 
 def _in_whole_vectors(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:

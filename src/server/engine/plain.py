@@ -1,15 +1,14 @@
 """The runner for any model: one sequence at a time, so that nothing else can touch its result."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...model.weights import named_weights
 from .runner import Context, Prediction
+from .updates import LiveWeights, Update
 
 # What models call the state that they return, and take back with the next token.
 _STATE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -19,7 +18,7 @@ class PlainRunner:
     interleaves = False
 
     def __init__(self, model: PreTrainedModel, *, carry_state: bool) -> None:
-        self._model = model
+        self._model, self._weights = model, LiveWeights(model, {})
         self._carry_state = carry_state
         takes_count = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._options = {"logits_to_keep": 1} if takes_count else {}
@@ -55,9 +54,8 @@ class PlainRunner:
         if context is self._context:
             self._context, self._state = None, {}
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
-        for name, tensor in named_weights(self._model).items():
-            tensor.copy_(weights[name])
+    def load(self, update: Update) -> None:
+        self._weights.load(update)
 
     def release(self) -> None:
         """It has no cache, and its weights are the stock model's."""

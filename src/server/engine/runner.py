@@ -1,10 +1,12 @@
 """What the engine needs from a way of running the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+
+from .updates import Update
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class Runner(Protocol):
     def forget(self, context: Context) -> None:
         """The context has ended, or is paused."""
 
-    def load(self, weights: Mapping[str, Tensor]) -> None:
+    def load(self, update: Update) -> None:
         """Copy in new weights, while no context is open, and drop all that the old ones computed."""
 
     def release(self) -> None:

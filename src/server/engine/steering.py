@@ -63,7 +63,7 @@ class Steering:
         states: list[Tensor] = []
 
         def steer(model: nn.Module, inputs: Any, output: Any) -> None:
-            scores = output.logits + beta * heads.advantages(states.pop())
+            scores = output.logits + beta * heads.advantages(states.pop().float())
             least = scores.topk(min(heads.decoding.top_k, scores.shape[-1])).values[..., -1:]
             output.logits = scores.masked_fill(scores < least, -torch.inf)
 

@@ -16,6 +16,8 @@ from .segments import Segment
 _PASS_OVERHEAD = {"cpu": 48, "cuda": 2048}
 # A CPU runs no faster on a tree above this size, so each further node is charged for the memory it takes.
 _AMPLE_NODES = {"cpu": 384, "cuda": math.inf}
+# In bfloat16 a CPU's tokens are cheaper and smaller, and each pass also rounds the weights.
+_ROUNDED_OVERHEAD, _ROUNDED_AMPLE = 160, 1280
 _MEMORY_CHARGE = 0.5
 
 
@@ -51,11 +53,14 @@ class Packer:
         max_segments: int | None,
         largest_tree: int,
         block_nodes: int | None = None,
+        is_rounded: bool = False,
     ) -> "Packer":
         config = model.config.get_text_config()
         attention_width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
         overhead, ample = _PASS_OVERHEAD[model.device.type], _AMPLE_NODES[model.device.type]
+        if is_rounded and model.device.type == "cpu":
+            overhead, ample = _ROUNDED_OVERHEAD, _ROUNDED_AMPLE
         return cls(
             max_tokens, max_segments, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
         )

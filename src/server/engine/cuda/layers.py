@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from triton import cdiv, next_power_of_2
 
-from ..layers import Linear, is_norm, make_invariant
+from ..layers import Linear, LowRank, is_norm, make_invariant
 from . import kernels
 
 _MANY_ROWS = 256
@@ -24,8 +24,9 @@ class KernelLinear(Linear):
     def _prepare(self, weight: Tensor) -> Iterator[Tensor]:
         yield weight
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return multiply(inputs, self._parts[0], self.bias, None, self.output_dtype)
+    def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
+        second = low_rank and (low_rank[0], low_rank[1]._parts[0])
+        return multiply(inputs, self._parts[0], self.bias, second, self.output_dtype)
 
 
 def multiply(

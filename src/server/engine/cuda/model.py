@@ -112,7 +112,7 @@ class GraphModel(BlockModel):
             store.inputs = torch.zeros(size, dtype=torch.int64, device=self._device)
         store.inputs[: len(inputs)] = send(inputs, self._device)
         # Steering works through hooks, which a graph holds as they were.
-        program = tuple(self._model._forward_hooks)
+        program = (self.weights.program, *self._model._forward_hooks)
         with torch.cuda.device_of(store.inputs):  # Triton launches on the current device.
             if store.graphs is None or store.captured != program:
                 store.graphs, store.captured = Graphs(), program

@@ -1,0 +1,107 @@
+"""The engine in bfloat16, and with an adapter beside its weights."""
+
+import shutil
+from statistics import fmean
+
+import pytest
+import torch
+
+from rl.core.config import ModelConfig
+from rl.model.adapter_config import LoraConfig
+from rl.model.adapters import Adapter
+from rl.model.loading import load_model
+from rl.model.source import resolve_model
+from rl.model.tokenizer import ChatTokenizer
+from rl.model.weights import write_weights
+from rl.server.engine import attention, layers
+from rl.server.engine.batched import BatchedRunner
+from rl.server.engine.generation import SequenceRequest
+from tests.server.engine.test_engine import (
+    MODELS,
+    assert_matches_forward_pass,
+    build,
+    crowd,
+    prompt,
+    sample,
+    sample_cold_and_alone,
+    start,
+)
+
+
+def write_adapter(base, folder, size, rank=4):
+    source = resolve_model(ModelConfig(name=str(base)))
+    adapter = Adapter(LoraConfig(rank=rank), source, torch.device("cpu"), seed=0)
+    generator = torch.Generator().manual_seed(rank)
+    for factors in adapter._layers.values():
+        factors.up.data.normal_(0, size, generator=generator)
+    adapter.snapshot()(folder)
+    ChatTokenizer.load(base).save(folder)
+    return folder
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_takes_float32s_path_and_is_close_to_it_and_blind_to_the_batch(tmp_path, name):
+    path, orders = build(tmp_path, name, initializer_range=0.1), crowd()[1::2]
+    with start(path, dtype="bfloat16") as engine:
+        assert isinstance(engine.model.runner, BatchedRunner) == MODELS[name][2]
+        assert (engine.model.dtype, engine.model.deterministic) == (torch.bfloat16, True)
+        results = sample(engine, orders)
+        assert results == sample_cold_and_alone(engine, path, orders)
+    model, gaps = load_model(path, "cpu"), []
+    for order, tokens in zip(orders, results, strict=True):
+        ids = torch.tensor([[*order.prompt, *(token.id for token in tokens)]])
+        exact = model(ids[:, : len(order.prompt)], use_cache=False).logits[0, -1].log_softmax(0)
+        gaps.append(abs(tokens[0].logprob - exact[tokens[0].id].item()))
+    assert 1e-5 < fmean(gaps) < 0.03
+
+
+def test_a_feature_that_bfloat16_would_round_away_still_rules_batching_out(tmp_path, monkeypatch):
+    path, attend = build(tmp_path, "llama"), attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *args: attend(*args) * 1.005)
+    with start(path, dtype="bfloat16") as engine:
+        assert not isinstance(engine.model.runner, BatchedRunner)
+
+
+def test_an_order_of_summing_that_depends_on_the_rows_is_noticed_in_bfloat16(monkeypatch):
+    def multiply(self, rows, plus):
+        weight = self._parts[0].to_dense().float()
+        order = torch.arange(len(weight.T)).roll(7 if len(rows) < 5 else 0)
+        return sum(rows.float()[:, [index]] * weight[:, index] for index in order).bfloat16()
+
+    monkeypatch.setattr(layers.PackedLinear, "_multiply", multiply)
+    assert not layers.PackedLinear(torch.nn.Linear(64, 16).bfloat16()).is_invariant()
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("name", ["llama", "gpt2", "alibi"])
+def test_adapters_come_change_and_go_without_a_trace_of_the_one_before(tmp_path, name):
+    base, orders = build(tmp_path / "base", name), [SequenceRequest(prompt(70), 0, 3)]
+    adapters = [write_adapter(base, tmp_path / f"{n}", 0.1 * n, rank) for n, rank in [(1, 4), (2, 4), (3, 2)]]
+    with start(adapters[0]) as engine:
+        first = sample(engine, orders)
+        for adapter in [*adapters[1:], base, adapters[0]]:
+            write_weights(load_model(adapter, "cpu"), tmp_path / "merged")
+            engine.update_weights(adapter, adapter.name).result(60)
+            assert_matches_forward_pass(tmp_path / "merged", orders, sample(engine, orders))
+        # It holds the base, and needs its files no more.
+        shutil.rmtree(base)
+        engine.sleep().result(60)
+        assert sample(engine, orders) == first
+
+
+@pytest.mark.parametrize("kind", [layers.PackedLinear, layers.TiledLinear])
+def test_an_adapter_far_below_bfloat16s_step_keeps_its_effect(kind):
+    torch.manual_seed(0)
+    stock = torch.nn.Linear(256, 256, bias=False).bfloat16().requires_grad_(False)
+    factors, rows = layers.Factors(torch.randn(4, 256), torch.randn(256, 4) * 3e-6), torch.randn(500, 256)
+    wanted, layer = rows @ (factors.up @ factors.down).T, kind(stock)
+    before = layer(rows.bfloat16()).float()
+
+    def share_kept(after):
+        return float(((after.float() - before) * wanted).sum() / wanted.square().sum())
+
+    merged = (stock.weight + factors.up @ factors.down).bfloat16()
+    layer.adapt(factors)
+    assert share_kept(rows.bfloat16() @ merged.T) < 0.3
+    assert share_kept(layer(rows.bfloat16())) == pytest.approx(1, abs=0.05)
