@@ -47,11 +47,12 @@ class Adapter:
         device: torch.device,
         seed: int,
         dtype: torch.dtype = torch.float32,
+        load: Callable[[Path, torch.device, torch.dtype], PreTrainedModel] = load_model,
     ) -> None:
         require_peft()
         self._config = config
         self._base = adapter_base(source.path) if is_adapter(source.path) else source
-        self.model = load_model(self._base.path, device, dtype)
+        self.model = load(self._base.path, device, dtype)
         self._layout = WeightLayout.of(self.model)
         names = _choose_layers(self.model, config.target_modules)
         settings = _peft_settings(self.model, config, names, self._base)

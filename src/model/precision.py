@@ -1,6 +1,5 @@
 """Computing in bfloat16, with float32 kept for what trains and for the sum that runs through the layers."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,13 +13,6 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .adapter_files import Factors
-
-
-def frozen_copy(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """Its matrices are in `dtype`, and never exist twice in float32."""
-    matrices = (weight for weight in model.parameters() if weight.ndim > 1)
-    rounded = {id(weight): nn.Parameter(weight.detach().to(dtype, copy=True)) for weight in matrices}
-    return copy.deepcopy(model, rounded).requires_grad_(False)
 
 
 def round_vectors(model: PreTrainedModel, dtype: torch.dtype) -> None:

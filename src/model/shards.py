@@ -2,6 +2,7 @@
 
 import mmap
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,15 @@ class Share:
     rank: int = 0
     world_size: int = 1
     shapes: frozenset[torch.Size] = frozenset()
+
+    @classmethod
+    def of(cls, tensors: Collection[Tensor]) -> "Share":
+        """For filling `tensors`. A shape that only some of them have sharded is read whole."""
+        sharded: list[Any] = [tensor for tensor in tensors if is_sharded(tensor)]
+        if not sharded:
+            return cls()
+        mesh, whole = sharded[0].device_mesh, {tensor.shape for tensor in tensors if not is_sharded(tensor)}
+        return cls(mesh.get_local_rank(), mesh.size(), frozenset(tensor.shape for tensor in sharded) - whole)
 
     def rows(self, count: int) -> slice:
         each = -(-count // self.world_size)
@@ -65,7 +75,5 @@ def layer_of(name: str) -> str:
 def fill(tensor: Tensor, whole: Tensor) -> None:
     """Copy this process's rows of `whole` into `tensor`."""
     if is_sharded(tensor):
-        sharded: Any = tensor
-        mesh = sharded.device_mesh
-        whole = whole[Share(mesh.get_local_rank(), mesh.size()).rows(len(whole))]
+        whole = whole[Share.of([tensor]).rows(len(whole))]
     own_rows(tensor).copy_(whole)

@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..core.errors import UserError, first_line
 from .adapter_files import transposed_weights
 from .loading import load_model
-from .shards import fill
+from .shards import WHOLE, Share, fill
 from .source import INDEX_FILE, WEIGHTS_FILE, is_adapter, weight_files
 
 
@@ -83,16 +83,18 @@ class WeightLayout:
             {name: tensor.shape for name, tensor in named_weights(model).items()}, transposed_weights(model)
         )
 
-    def read(self, folder: Path, dtype: torch.dtype = torch.float32) -> Mapping[str, torch.Tensor]:
+    def read(
+        self, folder: Path, dtype: torch.dtype = torch.float32, share: Share = WHOLE
+    ) -> Mapping[str, torch.Tensor]:
         """Every tensor of the layout, or `UserError`. They may be mapped from the files: copy to keep."""
         found = (
-            named_weights(load_model(folder, "cpu"))
+            named_weights(load_model(folder, "cpu", share=share))
             if is_adapter(folder)
             else MappedWeights(weight_files(folder))
         )
         if found.keys() != self.shapes.keys() and (folder / "config.json").is_file():
             # Some models' files name or split their tensors differently, and transformers knows how.
-            found = named_weights(load_model(folder, "cpu", dtype))
+            found = named_weights(load_model(folder, "cpu", dtype, share))
         if missing := sorted(self.shapes.keys() - found.keys()):
             raise UserError(f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
         if extra := sorted(found.keys() - self.shapes.keys()):
@@ -107,8 +109,9 @@ class WeightLayout:
 
 def load_weights(model: torch.nn.Module, folder: Path) -> None:
     """Copy a folder's weights into `model`: all of them or, with a `UserError`, none."""
-    found = WeightLayout.of(model).read(folder)
-    for name, tensor in named_weights(model).items():
+    tensors = named_weights(model)
+    found = WeightLayout.of(model).read(folder, share=Share.of(tensors.values()))
+    for name, tensor in tensors.items():
         fill(tensor, found[name])
 
 

@@ -1,6 +1,7 @@
 """The processes that train one model together. Alone, every exchange is free."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..model.devices import pick_device
+from ..model.loading import load_model
+from ..model.scorer import Scorer
 from ..model.weights import snapshot_model, write_weights
 
 T = TypeVar("T")
@@ -28,8 +31,16 @@ class Communicator:
         """Every rank's `value`, by rank. It travels as JSON, so a tuple may come back as a list."""
         return [value]
 
-    def place(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-        """Shard `model` onto `device`, to compute in `dtype`. Alone, it was loaded there."""
+    def load(self, path: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        """This rank's share of a model. Run it under `probing` only, until it has been placed."""
+        return load_model(path, device, dtype)
+
+    def probing(self, model: PreTrainedModel) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def place(self, scorer: Scorer) -> Scorer:
+        """Ready to train."""
+        return scorer
 
     def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         """Sum over the ranks, in place, the gradients of parameters that each of them holds whole."""

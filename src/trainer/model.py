@@ -17,12 +17,11 @@ from ..model.kernels.linear import speed_up_linears
 from ..model.kernels.logprobs import Head
 from ..model.kernels.rounded_head import RoundedHead
 from ..model.kernels.tree_attention import BLOCK_NODES
-from ..model.loading import load_model, model_width
-from ..model.precision import frozen_copy, round_embeddings, widened
+from ..model.loading import model_width
+from ..model.precision import round_embeddings, widened
 from ..model.scorer import Scorer
 from ..model.source import ModelSource
 from ..model.tokenizer import ChatTokenizer
-from ..model.tree import build_rows
 from ..model.tree_support import largest_tree, takes_blocks
 from ..model.weights import load_weights
 from .communicator import Communicator
@@ -44,14 +43,15 @@ class TrainedModel:
         self._tokenizer = ChatTokenizer.load(source.path)
         self._device = communicator.device(config.device)
         self._dtype = pick_dtype(config.dtype, self._device, lambda: model_width(source.path))
-        # A model that is to be sharded may not fit on one GPU.
-        device = torch.device("cpu") if communicator.shards else self._device
-        self._adapter = (
-            None if config.lora is None else Adapter(config.lora, source, device, seed, self._dtype)
-        )
-        self.language_model = self._adapter.model if self._adapter else load_model(source.path, device)
+        self._adapter = None
+        if config.lora is None:
+            self.language_model = communicator.load(source.path, self._device, torch.float32)
+        else:
+            self._adapter = Adapter(config.lora, source, self._device, seed, self._dtype, communicator.load)
+            self.language_model = self._adapter.model
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
-        with widened(self._dtype if self._adapter else torch.float32):
+        held_in = self._dtype if self._adapter else torch.float32
+        with communicator.probing(self.language_model), widened(held_in):
             scorer, nodes = Scorer.of(self.language_model), BLOCK_NODES[self._device.type]
             self.largest_tree = largest_tree(scorer)
             if min(self.largest_tree, config.pass_tokens) > nodes and takes_blocks(scorer):
@@ -119,7 +119,7 @@ class TrainedModel:
     def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
         if self._adapter is not None:
             return self._without_training
-        twin = frozen_copy(policy.model, self._dtype)
+        twin = self._communicator.load(self._source.path, self._device, self._dtype).requires_grad_(False)
         linear = policy.head.linear and twin.get_output_embeddings()
         reference = self._place(
             replace(policy, model=twin, head=Head(linear, policy.head.scale, policy.head.cap))
@@ -127,7 +127,6 @@ class TrainedModel:
         return lambda: nullcontext(reference)
 
     def _place(self, scorer: Scorer) -> Scorer:
-        self._communicator.place(scorer.model, self._device, self._dtype)
         speed_up_linears(scorer.model, but=scorer.head.linear)
         if self._device.type == "cpu":
             fuse_layers(scorer.model)
@@ -135,12 +134,7 @@ class TrainedModel:
             round_embeddings(scorer.model, self._dtype)
             if (head := scorer.head).linear is not None:
                 scorer = replace(scorer, head=RoundedHead(head.linear, head.scale, head.cap))
-        scorer = replace(scorer, dtype=self._dtype, is_sharded=self._communicator.shards)
-        if scorer.is_sharded:
-            # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
-            with torch.no_grad():
-                scorer.states(build_rows([(1, 2)]))
-        return scorer
+        return self._communicator.place(replace(scorer, dtype=self._dtype))
 
     @contextmanager
     def _without_training(self) -> Iterator[Scorer]:

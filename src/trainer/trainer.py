@@ -126,7 +126,11 @@ class Trainer:
         if self.heads is not None:
             self._trained.add_heads(self.heads)
         embedding = self.model.get_input_embeddings()
-        if isinstance(embedding, nn.Embedding) and self.model.device.type == "cpu":
+        if (
+            isinstance(embedding, nn.Embedding)
+            and self.model.device.type == "cpu"
+            and not communicator.shards
+        ):
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
         self._optimizer = Optimizer(config.optim, self._trained.parameters(), communicator)

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -13,15 +14,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 
 from ...core.errors import UserError
 from ...model.blocks import find_blocks
 from ...model.devices import pick_device
-from ...model.shards import gather, layer_of
+from ...model.loading import empty_model, load_model
+from ...model.scorer import Scorer
+from ...model.shards import Share, gather, layer_of
+from ...model.tree import build_rows
 from ...model.weights import as_stored, config_files, index_file, named_weights, write_folder
 from ..communicator import Communicator
 from . import wire
+from .gathering import ShardedHead, places_of, whole_in_forward
 from .rank import RankInfo
 from .rendezvous import COLLECTIVE_SECONDS
 
@@ -60,22 +66,59 @@ class FSDPCommunicator(Communicator):
     def all_gather(self, value: T) -> list[T]:
         return wire.all_gather(value, self._host)
 
-    def place(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
-        blocks = find_blocks(model, "--trainer.workers")
-        whole = set(model.parameters()) - _to_shard(model, blocks)
-        for parameter in whole:
-            parameter.data = parameter.data.to(device)
+    def load(self, path: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        """The layers' matrices stay on the host, where the other ranks' rows of them take no memory."""
+        empty = empty_model(path)
+        sharded = _in_layers(empty) | _embeddings(empty)
+        shapes = {each.shape for each in sharded} - {each.shape for each in set(empty.parameters()) - sharded}
+        model = load_model(path, "cpu", dtype, Share(self.rank, self.world_size, frozenset(shapes)))
+        for whole in _embeddings(model):
+            shard = nn.Parameter(self._shard_of(whole))
+            for owner, name in places_of(model, {whole}):
+                setattr(owner, name, shard)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in [*blocks, model]:
-            sharded: Any = fully_shard(module, mesh=self._mesh, mp_policy=precision, ignored_params=whole)
+        return model
+
+    def probing(self, model: PreTrainedModel) -> AbstractContextManager[object]:
+        self._get_ready(model)
+        hooks, in_layers = whole_in_forward(model, _embeddings(model)), _in_layers(model)
+        for block in _layers(model):
+            hooks.enter_context(whole_in_forward(block, in_layers, self._shard_of))
+        return hooks
+
+    def place(self, scorer: Scorer) -> Scorer:
+        model, head = scorer.model, scorer.head
+        self._get_ready(model)
+        others = set(model.parameters()) - _in_layers(model)
+        precision = MixedPrecisionPolicy(scorer.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*_layers(model), model]:
+            sharded: Any = fully_shard(module, mesh=self._mesh, mp_policy=precision, ignored_params=others)
             # Each token's loss is already divided by the whole step's normaliser, so the ranks' are summed.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+        # A head of ours gathers the output layer by itself.
+        whole_in_forward(model, _embeddings(model, with_output=head.linear is None))
+        scorer = replace(scorer, head=head if head.linear is None else ShardedHead(head), is_sharded=True)
+        # FSDP settles the memory of its shards in the first pass, and the optimizer will hold on to it.
+        with torch.no_grad():
+            scorer.states(build_rows([(1, 2)]))
+        return scorer
+
+    def _get_ready(self, model: PreTrainedModel) -> None:
+        """Move what every rank holds whole, with any adapter that was added after loading."""
+        for parameter in set(model.parameters()) - _in_layers(model) - _embeddings(model):
+            parameter.data = parameter.data.to(self._device)
         # NCCL starts at its first collective, and would wait for a rank that has failed on the way here.
         self.all_gather(None)
+
+    def _shard_of(self, matrix: Tensor) -> DTensor:
+        """Laid out as FSDP lays out its own."""
+        rows = matrix.detach()[Share(self.rank, self.world_size).rows(len(matrix))].to(
+            self._device, copy=True
+        )
+        return DTensor.from_local(rows, self._mesh, [Shard(0)], shape=matrix.shape, stride=matrix.stride())
 
     def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         for bucket in _buckets(gradients):
@@ -122,19 +165,28 @@ def _own_device(name: str, local_rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _to_shard(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> set[nn.Parameter]:
-    """The matrices that belong to one layer alone. Every rank keeps the other parameters whole.
+def _layers(model: PreTrainedModel) -> list[nn.Module]:
+    return find_blocks(model, "--trainer.workers")
 
-    The embedding and the output layer get their gradients outside the model's forward pass. Norms and biases
-    are small, and stay in float32. So does an adapter, whose frozen base is what takes the memory.
+
+def _in_layers(model: PreTrainedModel) -> set[nn.Parameter]:
+    """The matrices that belong to one layer alone.
+
+    Norms and biases are small, and stay whole and in float32. So does an adapter, whose frozen base is what
+    takes the memory.
     """
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return {
         parameter
-        for block in blocks
+        for block in _layers(model)
         for name, parameter in block.named_parameters()
         if parameter.dim() > 1 and uses[parameter] == 1 and ".lora_" not in name
     }
+
+
+def _embeddings(model: PreTrainedModel, *, with_output: bool = True) -> set[nn.Parameter]:
+    ends = model.get_input_embeddings(), model.get_output_embeddings() if with_output else None
+    return {module.get_parameter("weight") for module in ends if isinstance(module, nn.Embedding | nn.Linear)}
 
 
 def _buckets(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:

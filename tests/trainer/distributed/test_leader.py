@@ -9,15 +9,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from rl.core.config import ModelConfig
 from rl.core.stateful import Slot
+from rl.model.adapter_config import LoraConfig
+from rl.model.adapters import Adapter
 from rl.model.kernels.tree_attention import BLOCK_NODES
-from rl.model.shards import is_sharded, own_rows
-from rl.model.source import ModelSource
+from rl.model.shards import Share, own_rows
+from rl.model.source import ModelSource, resolve_model
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
 from rl.trainer.errors import StepCancelled
 from rl.trainer.handover import HandOver
-from tests.support.models import build_model
+from tests.support.models import build_model, build_tokenizer
 from tests.support.samples import (
     SetAfter,
     make_batch,
@@ -108,6 +111,9 @@ def test_two_workers_train_as_one_does_and_resume_exactly(make_leader, tiny_mode
     [
         ("gpt2", {}),
         ("mamba", {}),
+        ("gemma2", {"vocab_size": 259, "tie_word_embeddings": True}),
+        ("bloom", {}),
+        ("phi", {**SMALL}),
         ("llama", {"intermediate_size": 1, "tie_word_embeddings": False}),
         (
             "llama",
@@ -115,11 +121,21 @@ def test_two_workers_train_as_one_does_and_resume_exactly(make_leader, tiny_mode
         ),
         ("mixtral", {**SMALL, "num_key_value_heads": 2, "num_local_experts": 3}),
     ],
-    ids=["gpt2", "recurrent", "empty shards", "dynamic rope", "experts"],
+    ids=[
+        "gpt2",
+        "recurrent",
+        "capped and uneven",
+        "no tree",
+        "output bias",
+        "empty shards",
+        "dynamic rope",
+        "experts",
+    ],
 )
 def test_other_models_train_alike_and_open_with_transformers(make_leader, tmp_path, architecture, overrides):
     model = build_model(tmp_path / "model", architecture, **overrides)
     leader, alone = make_leader(model, optim=SGD), make_trainer(model, optim=SGD)
+    assert leader._passes.packer == alone._passes.packer
     assert_alike(leader, alone, [batch(0), batch(1)], tmp_path)
     leader.save_model(tmp_path / "final")
     opened = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
@@ -139,12 +155,26 @@ def test_two_workers_hand_over_the_same_bytes_as_one(make_leader, tmp_path, slot
     assert (two.is_symlink(), two.read_bytes()) == (slot is not None, one.read_bytes())
 
 
-def test_a_rank_holds_only_its_rows_of_the_layers(make_leader, tiny_model):
-    leader = make_leader(tiny_model)
+@pytest.mark.parametrize("is_tied", [True, False], ids=["tied", "untied"])
+def test_a_rank_reads_and_holds_only_its_rows_of_every_matrix(make_leader, tmp_path, monkeypatch, is_tied):
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 4, "tie_word_embeddings": is_tied, **SMALL}
+    model, copy, read = build_model(tmp_path / "model", "mixtral", **sizes), Share.copy, []
+
+    def noting(share, tensor, *where):
+        copied = copy(share, tensor, *where)
+        read.extend([copied.chunk(WORKERS)[1].any()] if copied.dim() > 1 else [])
+        return copied
+
+    monkeypatch.setattr(Share, "copy", noting)
+    leader = make_leader(model, loss={"kl_coef": 0.1})
     train(leader, batch(0))
-    weight = leader.model.model.layers[0].mlp.up_proj.weight
-    assert (len(own_rows(weight)), len(own_rows(weight.grad))) == (-(-len(weight) // WORKERS),) * 2
-    assert not is_sharded(leader.model.lm_head.weight)
+    saved_files(leader, tmp_path / "saved")
+    restore(leader, tmp_path / "saved")
+    matrices = [weight for weight in leader.model.parameters() if weight.dim() > 1]
+    # Of the policy, the reference and the checkpoint.
+    assert len(read) >= 3 * len(matrices) and not any(read)
+    for weight in matrices:
+        assert (len(own_rows(weight)), len(own_rows(weight.grad))) == (len(weight) // WORKERS,) * 2
 
 
 def test_a_checkpoint_goes_from_two_workers_to_one_and_back_without_changing_a_bit(
@@ -205,8 +235,28 @@ def test_two_workers_rescore_as_the_model_does_and_then_train(make_leader, tiny_
     assert_alike(leader, alone, [batch(0)], tmp_path)
 
 
-def test_what_a_gpu_turns_on_is_close_to_one_process(make_leader, tiny_model, tmp_path, monkeypatch):
+def test_a_new_run_goes_on_from_an_adapter_with_all_its_weights(make_leader, tiny_model, tmp_path):
+    first = Adapter(
+        LoraConfig(rank=2), resolve_model(ModelConfig(name=str(tiny_model))), torch.device("cpu"), 0
+    )
+    for parameter in first.model.parameters():
+        if parameter.requires_grad:
+            parameter.data.fill_(0.05)
+    first.snapshot()(adapter := tmp_path / "adapter")
+    build_tokenizer().save_pretrained(adapter)
+    assert_alike(make_leader(adapter, optim=SGD), make_trainer(adapter, optim=SGD), [batch(1)], tmp_path)
+
+
+@pytest.mark.parametrize("more", [{}, {"lora": {"rank": 2}}], ids=["whole", "lora"])
+def test_what_a_gpu_turns_on_is_close_to_one_process(make_leader, tiny_model, tmp_path, monkeypatch, more):
     monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
-    config = {"optim": SGD, "dtype": "bfloat16", "activation_checkpointing": True}
+    config = {
+        "optim": SGD,
+        "dtype": "bfloat16",
+        "activation_checkpointing": True,
+        "loss": {"kl_coef": 0.1},
+        **more,
+    }
     leader, alone = make_leader(tiny_model, **config), make_trainer(tiny_model, **config)
+    assert leader._passes.packer == alone._passes.packer and alone._passes.packer.block_nodes == 7
     assert_alike(leader, alone, [batch(0)], tmp_path, tolerance=2e-3)
