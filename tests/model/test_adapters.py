@@ -244,5 +244,8 @@ def test_what_a_server_computes_depends_only_on_its_latest_update(base, tmp_path
         assert at_start != with_second != plain != at_start
         assert after(first) == at_start
         assert after(saved(broken, tmp_path / "broken"), status=400) == at_start
-        assert after(tmp_path / "whole") == with_second
+        # Merging rounds in another order.
+        merged = after(tmp_path / "whole")
+        assert merged == pytest.approx(with_second, abs=1e-5)
+        assert (after(second), after(tmp_path / "whole")) == (with_second, merged)
         assert after(saved(adapter_on(base), tmp_path / "new")) == plain

@@ -18,22 +18,30 @@ _WHAT_CODE_DOES = ("co_code", "co_names", "co_consts")
 def fuse_layers(model: nn.Module) -> None:
     """For a model on a CPU."""
     for module in model.modules():
-        if _computes_as(module, LlamaRMSNorm):
+        if computes_as(module, LlamaRMSNorm):
             vars(module)["forward"] = partial(_normalize, module)
-        elif _is_swiglu(module) and _is_plain_matrix(module.down_proj):
+        elif is_swiglu(module) and _is_plain_matrix(module.down_proj):
             vars(module)["forward"] = partial(_swiglu, module)
 
 
-def _is_swiglu(module: nn.Module) -> bool:
-    return _computes_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
+def is_swiglu(module: nn.Module) -> bool:
+    return computes_as(module, LlamaMLP) and type(module.act_fn) in (nn.SiLU, SiLUActivation)
 
 
-def _computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
+def computes_as(module: nn.Module, known: type[nn.Module]) -> bool:
     """transformers copies these classes into each family, and some copies differ by a clamp or a constant."""
-    theirs, ours = getattr(module.forward, "__code__", None), known.forward.__code__
+    theirs, ours = _code_of(module.forward), _code_of(known.forward)
     if ours.co_filename != inspect.getfile(known):
         return False  # Someone has patched the class, so what it computes is no longer known.
     return all(getattr(theirs, part, None) == getattr(ours, part) for part in _WHAT_CODE_DOES)
+
+
+def _code_of(function: Any) -> Any:
+    """Under the decorators that transformers itself puts on a method."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    if package in ("transformers", "kernels") and hasattr(function, "__wrapped__"):
+        return _code_of(function.__wrapped__)
+    return getattr(function, "__code__", None)
 
 
 def _is_plain_matrix(layer: Any) -> bool:

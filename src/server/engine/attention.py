@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -167,7 +167,15 @@ def _attend(query: Tensor, layer: LayerStore, bucket: _Bucket, cap: float | None
 
 
 def _weighted_sums(store: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    return F.embedding_bag(rows, store.flatten(0, 2), per_sample_weights=weights, mode="sum")
+    starts = _starts(*rows.shape, rows.device)
+    return torch.embedding_bag(
+        store.flatten(0, 2), rows.view(-1), starts, False, 0, False, weights.reshape(-1)
+    )[0]
+
+
+@lru_cache(16)
+def _starts(sums: int, terms: int, device: torch.device) -> Tensor:
+    return torch.arange(0, sums * terms, terms, dtype=torch.int32, device=device)
 
 
 class Attention(Protocol):

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ...model.loading import quiet_transformers
 from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
+from .decoder import fuse_decoder_layers
 from .layers import Linear, make_invariant
 from .prefixes import Fork, Node, PrefixTree
 from .runner import Context, Prediction
@@ -31,7 +32,11 @@ class BlockModel:
         self._model = model
 
     def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
-        return make_invariant(model)
+        is_rounded = model.dtype == torch.bfloat16
+        linears = make_invariant(model)
+        if is_rounded:
+            fuse_decoder_layers(model)
+        return linears
 
     def new_store(self, blocks: int) -> BlockStore:
         return BlockStore(blocks)

@@ -41,6 +41,10 @@ class Linear(nn.Module):
         for part, new in zip(self._parts, parts, strict=True):
             part.copy_(new)
 
+    @property
+    def is_adapted(self) -> bool:
+        return bool(self._adapter)
+
     def adapt(self, factors: Factors | None) -> None:
         """Factors must have the shapes of the last ones, unless None came between."""
         weights = () if factors is None else (factors.down, factors.up)
@@ -88,25 +92,34 @@ class PackedLinear(Linear):
 
     def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-        plus = None if low_rank is None else low_rank[1](low_rank[0]).view(len(rows), -1)
-        if len(rows) <= self.max_rows:
-            return self._multiply(rows, plus).view(*inputs.shape[:-1], -1)
-        parts = [slice(start, start + self.max_rows) for start in range(0, len(rows), self.max_rows)]
-        products = [self._multiply(rows[part], None if plus is None else plus[part]) for part in parts]
-        return torch.cat(products).view(*inputs.shape[:-1], -1)
-
-    def _multiply(self, rows: Tensor, plus: Tensor | None) -> Tensor:
-        if len(rows) == 1:
-            # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
-            return self._multiply(rows.repeat(2, 1), None if plus is None else plus.repeat(2, 1))[:1]
-        multiply = torch.ops.mkldnn._linear_pointwise
-        if plus is None:
-            products = [multiply.default(rows, slab, None, "none", [], "") for slab in self._parts]
+        if low_rank is None:
+            product = self._multiply(rows, None, "none", None)
         else:
-            terms = zip(plus.split(_SLAB_OUTPUTS, dim=1), self._parts, strict=True)
-            products = [multiply.binary(rows, term.contiguous(), slab, None, "add") for term, slab in terms]
-        product: Tensor = products[0] if len(products) == 1 else torch.cat(products, dim=-1)
-        return product if self.bias is None else product.add_(self.bias)
+            product = self._multiply(rows, None, "add", low_rank[1](low_rank[0]).view(len(rows), -1))
+        return (product if self.bias is None else product.add_(self.bias)).view(*inputs.shape[:-1], -1)
+
+    def fused(self, rows: Tensor, then: str = "none", other: Tensor | None = None) -> Tensor:
+        """Without the adapter. The kernel applies `then`: "swish", or "add" or "mul" with `other`."""
+        return self._multiply(rows, self.bias, then, other)
+
+    def _multiply(self, rows: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Tensor:
+        count, most = rows.shape[0], self.max_rows
+        if count == 1 or count > most:
+            # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
+            parts: list[Any] = (
+                [[0, 0]] if count == 1 else [slice(at, at + most) for at in range(0, count, most)]
+            )
+            products = [self._multiply(rows[at], bias, then, _part(other, at)) for at in parts]
+            return torch.cat(products)[:count]
+        if len(self._parts) == 1:
+            return _product(rows, self._parts[0], bias, then, other)
+        slabs = [
+            (slab, slice(n * _SLAB_OUTPUTS, (n + 1) * _SLAB_OUTPUTS)) for n, slab in enumerate(self._parts)
+        ]
+        products = [
+            _product(rows, slab, _part(bias, at), then, _part(other, (..., at))) for slab, at in slabs
+        ]
+        return torch.cat(products, dim=-1)
 
     def is_invariant(self) -> bool:
         return all(self._sums_alike(*shape) for shape in {part.shape for part in self._parts})
@@ -120,6 +133,16 @@ class PackedLinear(Linear):
         rows, trial = rows.to(self._dtype), PackedLinear(_holding(weight.to(self._dtype)))
         together, counts = trial(rows), [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
         return all(torch.equal(trial(rows[-count:]), together[-count:]) for count in counts)
+
+
+def _product(rows: Tensor, packed: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Any:
+    if other is None:
+        return torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, then, [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(rows, other, packed, bias, then)
+
+
+def _part(tensor: Tensor | None, index: Any) -> Tensor | None:
+    return None if tensor is None else tensor[index].contiguous()
 
 
 class TiledLinear(Linear):

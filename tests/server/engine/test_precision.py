@@ -1,5 +1,6 @@
 """The engine in bfloat16, and with an adapter beside its weights."""
 
+import copy
 import shutil
 from statistics import fmean
 
@@ -14,8 +15,9 @@ from rl.model.source import resolve_model
 from rl.model.tokenizer import ChatTokenizer
 from rl.model.weights import write_weights
 from rl.server.engine import attention, layers
-from rl.server.engine.batched import BatchedRunner
+from rl.server.engine.batched import BatchedRunner, BlockModel
 from rl.server.engine.generation import SequenceRequest
+from rl.server.engine.prefixes import Block, Node
 from tests.server.engine.test_engine import (
     MODELS,
     assert_matches_forward_pass,
@@ -26,6 +28,7 @@ from tests.server.engine.test_engine import (
     sample_cold_and_alone,
     start,
 )
+from tests.support.samples import relative_error
 
 
 def write_adapter(base, folder, size, rank=4):
@@ -56,6 +59,24 @@ def test_bfloat16_takes_float32s_path_and_is_close_to_it_and_blind_to_the_batch(
     assert 1e-5 < fmean(gaps) < 0.03
 
 
+@pytest.mark.parametrize(
+    ("name", "is_fused"), [("llama", True), ("qwen3", True), ("window", True), ("soft caps", False)]
+)
+def test_a_fused_layer_is_as_close_to_float32_as_the_stock_one(tmp_path, monkeypatch, name, is_fused):
+    monkeypatch.setattr(layers, "_SLAB_OUTPUTS", 24)
+    path, tokens = build(tmp_path, name, initializer_range=0.15), prompt(40)
+    exact = load_model(path, "cpu")
+    for weight in exact.parameters():
+        weight.data += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+    stock, model = (copy.deepcopy(exact).bfloat16().requires_grad_(False) for _ in range(2))
+    engine = BlockModel(model)
+    nodes = [Node(token, position, Block((0,))) for position, token in enumerate(tokens)]
+    ours = engine.run(engine.new_store(1), nodes, [], range(len(nodes)))
+    expected, theirs = (each(torch.tensor([tokens])).logits[0].float() for each in (exact, stock))
+    assert ("forward" in vars(model.model.layers[0])) == is_fused
+    assert relative_error(ours.float(), expected) < 1.3 * relative_error(theirs, expected) < 0.1
+
+
 def test_a_feature_that_bfloat16_would_round_away_still_rules_batching_out(tmp_path, monkeypatch):
     path, attend = build(tmp_path, "llama"), attention._attend
     monkeypatch.setattr(attention, "_attend", lambda *args: attend(*args) * 1.005)
@@ -64,7 +85,7 @@ def test_a_feature_that_bfloat16_would_round_away_still_rules_batching_out(tmp_p
 
 
 def test_an_order_of_summing_that_depends_on_the_rows_is_noticed_in_bfloat16(monkeypatch):
-    def multiply(self, rows, plus):
+    def multiply(self, rows, *_):
         weight = self._parts[0].to_dense().float()
         order = torch.arange(len(weight.T)).roll(7 if len(rows) < 5 else 0)
         return sum(rows.float()[:, [index]] * weight[:, index] for index in order).bfloat16()
