@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..core.errors import RunError, UserError, suggest
+from ..core.memory import own_process
 from ..core.text import command_name
 from .terminal import show
 from .view.logs import Logs, capture_logs
@@ -34,6 +35,8 @@ _ANSWER_AT_ONCE = frozenset({"--help", "--dry-run", "--complete"})
 
 def main(args: Sequence[str] | None = None) -> int:
     prepare_process()
+    if args is None:
+        own_process()
     if args is None and not _ANSWER_AT_ONCE.isdisjoint(sys.argv):
         _prepare_short_life()
     with capture_logs() as logs:

@@ -9,7 +9,7 @@ import typer
 
 from ..core.config import ModelConfig
 from ..core.errors import UserError
-from ..core.memory import tune_memory
+from ..core.memory import heavy_imports, tune_memory
 from ..model.source import resolve_model
 from ..server.config import InferenceConfig
 from .settings.flags import parse_table
@@ -59,8 +59,9 @@ def serve(
         # A script's background job inherits SIGINT as ignored. It would stop us all the same, with status 0.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tune_memory()
-        from ..server.app import create_app
-        from ..server.app import serve as serve_app
+        with heavy_imports():
+            from ..server.app import create_app
+            from ..server.app import serve as serve_app
 
         app = create_app(source, config, token=os.environ.get("RL_SERVER_TOKEN"))
         address = f"[{host}]" if ":" in host else host

@@ -1,5 +1,6 @@
 """How our own processes manage memory. The allocator's settings do nothing outside glibc."""
 
+import atexit
 import ctypes
 import gc
 import mmap
@@ -11,6 +12,15 @@ from pathlib import Path
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 LARGEST_REUSED_BYTES = 32 << 20
 """glibc maps a larger allocation anew each time, whatever it is told."""
+
+
+_owns_process = False
+
+
+def own_process() -> None:
+    """Note that this process is a command or a child of ours, and nobody's notebook."""
+    global _owns_process
+    _owns_process = True
 
 
 def tune_memory() -> None:
@@ -44,8 +54,18 @@ def drop_mapped_pages(files: Iterable[Path]) -> None:
 
 
 @contextmanager
+def heavy_imports() -> Iterator[None]:
+    """The collector would walk their objects again and again, half a second each time, and keep them all."""
+    with collector_paused():
+        yield
+        # In somebody else's process, this would also keep whatever their earlier runs have left.
+        if _owns_process:
+            gc.freeze()
+            atexit.register(gc.unfreeze)  # Triton would report its frozen objects as leaks.
+
+
+@contextmanager
 def collector_paused() -> Iterator[None]:
-    """For heavy imports, whose objects the collector would walk again and again, and all keep."""
     was_on = gc.isenabled()
     gc.disable()
     try:

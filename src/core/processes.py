@@ -23,6 +23,7 @@ from typing import Any
 
 from .concurrency import run_in_thread
 from .errors import RunError, UserError
+from .memory import own_process
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 """A scheduler sends them to every process of a job. Children outlast them, so that the run can still save."""
@@ -177,6 +178,7 @@ def _main(descriptor: int, entry: str) -> int:
     """The child's side."""
     link = socket.socket(fileno=descriptor)
     link.set_inheritable(False)
+    own_process()
     with link.makefile("rb") as file:
         start = json.loads(file.readline() or sys.exit(1))
     for number in () if start["takes_signals"] else STOP_SIGNALS:

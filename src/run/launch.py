@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ..core.memory import collector_paused, tune_memory
+from ..core.memory import heavy_imports, tune_memory
 from ..server.config import InferenceConfig
 from .checks import check_plan
 from .cores import share_cores
@@ -56,15 +56,17 @@ def launch(
             signals.before_quitting = serving.stop
 
         # Only now, so that the server's imports and ours run side by side.
-        with collector_paused():
-            from .build import Builder
+        with heavy_imports():
             from .memory.check import settle
             from .memory.machine import Machine
             from .memory.shape import ModelShape
-            from .session import Session
 
             settled = settle(plan, ModelShape.read(source.path), Machine.here())
-        inference.set_result(settled.inference)
+            # The server loads its model while we import the rest.
+            inference.set_result(settled.inference)
+            from .build import Builder
+            from .session import Session
+
         builder = Builder(plan, settled, folder, source, threads, serving, ranks, display)
         ranks.status = Session(builder, inputs, signals, watch).run()
     return ranks.status

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..core.concurrency import run_in_thread
 from ..core.errors import RunError, UserError
-from ..core.memory import tune_memory
+from ..core.memory import heavy_imports, tune_memory
 from ..core.processes import STOP_SIGNALS, Child
 from ..model.source import ModelSource
 from ..trainer.distributed.rank import RankInfo
@@ -205,9 +205,10 @@ def follow_under_torchrun() -> bool:
 
 def _follow(rank_info: RankInfo) -> None:
     tune_memory()
-    from ..trainer.distributed.follower import follow_rank_0
-    from ..trainer.distributed.link import FollowerLink
-    from ..trainer.distributed.rendezvous import destroy_process_groups, init_process_groups
+    with heavy_imports():
+        from ..trainer.distributed.follower import follow_rank_0
+        from ..trainer.distributed.link import FollowerLink
+        from ..trainer.distributed.rendezvous import destroy_process_groups, init_process_groups
 
     link = FollowerLink(init_process_groups(rank_info), partial(_leave, rank_info))
     for number in STOP_SIGNALS:

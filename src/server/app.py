@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..core.errors import UserError
@@ -36,19 +36,19 @@ _INLINE_BYTES = 1 << 14
 _INLINE_TOKENS = 1 << 10
 
 
-def create_app(source: ModelSource, config: InferenceConfig, *, token: str | None) -> FastAPI:
+def create_app(source: ModelSource, config: InferenceConfig, *, token: str | None) -> Starlette:
     """Load the model, and return the app that serves it. Weight updates must present `token`."""
     engine = Engine(source.path, config)
 
     @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
         try:
             yield
         finally:
             engine.close()
             routes.close()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = Starlette(lifespan=lifespan)
     app.state.engine = engine
     routes = _Routes(engine, source.name, token)
     app.add_route("/health", routes.health, methods=["GET"])

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.concurrency import run_in_thread
-from ..core.memory import collector_paused, tune_memory
+from ..core.memory import heavy_imports, tune_memory
 from ..core.processes import Child
 from ..model.source import ModelSource
 from .config import CHOSEN_KEYS, InferenceConfig
@@ -69,7 +69,7 @@ def serve_embedded(descriptor: int, token: str, source: dict[str, Any], config: 
     tune_memory()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("rl.server").setLevel(logging.INFO)
-    with collector_paused():
+    with heavy_imports():
         from .app import create_app, serve
 
     model = ModelSource(**{**source, "path": Path(source["path"])})
