@@ -7,7 +7,7 @@ import sys
 
 from bootstrap import ROOT, enter_venv
 
-AGAINST_TRL = ["reverse_text", "long_prompts", "long_completions", "server"]
+AGAINST_TRL = ["short_completions", "long_completions", "server"]
 
 if __name__ == "__main__":
     known = sorted(path.stem for path in (ROOT / "scripts" / "benchmarks").glob("[a-z]*.py"))
@@ -17,6 +17,9 @@ if __name__ == "__main__":
     if unknown := [name for name in names if name not in known]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(known)}")
     enter_venv("bench")
+    from rl.model.devices import cpu_has_bfloat16
+
+    print(f"This CPU {'has' if cpu_has_bfloat16() else 'lacks'} the AVX512-BF16 instructions.")
     missed = False
     for name in names:
         benchmark = importlib.import_module(f"benchmarks.{name}")

@@ -7,10 +7,10 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 import psutil
 from benchmarks._figures import meets, spread
@@ -25,6 +25,8 @@ CONFIGS = Path(__file__).parents[2] / "configs" / "reverse_text"
 REVERSE_TEXT = ["--trainer", f"@{CONFIGS}/train.toml", "--orchestrator", f"@{CONFIGS}/orch.toml"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 3600
+# A shared machine's speed drifts over minutes, which one pair of runs would report as a ratio.
+ROUNDS = 3
 
 IsDone = Callable[[list[dict]], bool]
 
@@ -49,20 +51,64 @@ class Measured:
         )
 
 
-def duel(args: Sequence[str], *, is_done: IsDone = lambda rows: False) -> tuple[Measured, Measured]:
+@dataclass(frozen=True)
+class TrlSettings:
+    """Its weights are always float32."""
+
+    bf16: bool
+    rollouts_a_pass: int
+
+
+def duel(
+    args: Sequence[str], trl: TrlSettings, *, is_done: IsDone = lambda rows: False
+) -> tuple[Measured, Measured]:
     """Ours, then TRL's."""
+    ours = run_ours(args, is_done)
+    print(f"       of a step, {_shares(ours)}", flush=True)
+    return ours, run_trl(args, trl, is_done)
+
+
+def run_ours(args: Sequence[str], is_done: IsDone) -> Measured:
     with tempfile.TemporaryDirectory() as scratch:
-        here, there = Path(scratch) / "rl", Path(scratch) / "trl"
-        there.mkdir()
-        (there / "work.json").write_text(json.dumps(_describe_work(args)))
-        ours = measure([sys.executable, "-m", "rl", *args, "--output-dir", here], here, is_done)
-        print(f"  rl : {ours}", flush=True)
-        print(f"       of a step, {_shares(ours)}", flush=True)
+        ours = measure([sys.executable, "-m", "rl", *args, "--output-dir", scratch], Path(scratch), is_done)
+    print(f"  rl : {ours}", flush=True)
+    return ours
+
+
+def run_trl(args: Sequence[str], trl: TrlSettings, is_done: IsDone) -> Measured:
+    with tempfile.TemporaryDirectory() as scratch:
+        (Path(scratch) / "work.json").write_text(json.dumps(_describe_work(args) | asdict(trl)))
         theirs = measure(
-            [sys.executable, "-P", Path(__file__).with_name("_trl_run.py"), there], there, is_done
+            [sys.executable, "-P", Path(__file__).with_name("_trl_run.py"), scratch], Path(scratch), is_done
         )
-        print(f"  TRL: {theirs}", flush=True)
-    return ours, theirs
+    print(f"  TRL: {theirs}, with {trl}", flush=True)
+    return theirs
+
+
+def fastest_trl(args: Sequence[str]) -> TrlSettings:
+    """By its first step: the precision, and then the size of a pass."""
+
+    @cache
+    def seconds(trl: TrlSettings) -> float:
+        return run_trl(args, trl, bool).rows[0]["time/step"]
+
+    print("Finding TRL's fastest settings.", flush=True)
+    best = min((TrlSettings(bf16, 8) for bf16 in (True, False)), key=seconds)
+    best = min(best, replace(best, rollouts_a_pass=32), key=seconds)
+    print(f"They are {best}.", flush=True)
+    return best
+
+
+def compare_steps(args: Sequence[str], *, target: float) -> bool:
+    """Without the first step, in which both sides take their memory."""
+    trl = fastest_trl(args)
+    duels = [duel(args, trl) for _ in range(ROUNDS)]
+    ours, theirs = (
+        [median(run.column("time/step")[1:]) for run in side] for side in zip(*duels, strict=True)
+    )
+    print(f"Seconds a step: {spread(ours)} here, {spread(theirs)} in TRL.")
+    ratios = [b / a for a, b in zip(ours, theirs, strict=True)]
+    return meets("Speed of a step", ratios, at_least=target) & memory_meets_target(duels)
 
 
 def memory_meets_target(duels: Sequence[tuple[Measured, Measured]]) -> bool:
@@ -126,8 +172,8 @@ def _describe_work(args: Sequence[str]) -> dict:
 
 def _shares(ours: Measured) -> str:
     parts = {"sampling and hand-over": "time/sample", "gradient": "time/gradient", "update": "time/optimizer"}
-    total = sum(ours.column("time/step"))
-    return ", ".join(f"{name} {sum(ours.column(key)) / total:.0%}" for name, key in parts.items())
+    total = sum(ours.column("time/step")[1:])
+    return ", ".join(f"{name} {sum(ours.column(key)[1:]) / total:.0%}" for name, key in parts.items())
 
 
 def _read_rows(path: Path) -> list[dict]:

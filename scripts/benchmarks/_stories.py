@@ -4,16 +4,11 @@ import json
 import random
 import tempfile
 from pathlib import Path
-from statistics import median
 
-from benchmarks._duel import MODEL, duel, memory_meets_target
-from benchmarks._figures import meets
+from benchmarks._duel import MODEL, compare_steps
 from transformers import AutoTokenizer
 
 from rl.orchestrator.environments.reverse_text import NOUNS
-
-# A shared machine's speed drifts over minutes, which one pair of runs would report as a ratio.
-ROUNDS = 3
 
 
 def story_prompts(count: int, tokens: int) -> list[list[dict]]:
@@ -55,9 +50,7 @@ def story_args(
     return [word for key, value in settings.items() for word in (f"--{key}", str(value))]
 
 
-def compare_steps(*, prompt_tokens: int, new_tokens: int, steps: int, target: float) -> bool:
+def compare_stories(*, prompt_tokens: int, new_tokens: int, steps: int, target: float) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         args = story_args(Path(scratch), prompt_tokens=prompt_tokens, new_tokens=new_tokens, steps=steps)
-        duels = [duel(args) for _ in range(ROUNDS)]
-    ratios = [median(theirs.column("time/step")) / median(ours.column("time/step")) for ours, theirs in duels]
-    return meets("Speed of a step", ratios, at_least=target) & memory_meets_target(duels)
+        return compare_steps(args, target=target)

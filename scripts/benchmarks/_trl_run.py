@@ -13,8 +13,6 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 ON_GPU = torch.cuda.is_available()
-# On a CPU, the whole batch in one pass is no faster, and takes far more memory.
-ROLLOUTS_A_PASS = 32 if ON_GPU else 8
 
 folder = Path(sys.argv[1])
 work = json.loads((folder / "work.json").read_text())
@@ -47,14 +45,13 @@ config = GRPOConfig(
     learning_rate=work["lr"],
     lr_scheduler_type="constant",
     seed=work["seed"],
-    per_device_train_batch_size=ROLLOUTS_A_PASS,
-    gradient_accumulation_steps=work["batch_size"] // ROLLOUTS_A_PASS,
+    per_device_train_batch_size=work["rollouts_a_pass"],
+    gradient_accumulation_steps=work["batch_size"] // work["rollouts_a_pass"],
     num_generations=work["group"],
     max_completion_length=work["max_tokens"],
     shuffle_dataset=False,
-    # On a CPU, both sides compute in float32. Its default, bf16, is faster where the CPU has it natively.
     use_cpu=not ON_GPU,
-    bf16=ON_GPU,
+    bf16=work["bf16"],
     gradient_checkpointing=False,
     model_init_kwargs={"dtype": "float32"},
     save_strategy="no",

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from benchmarks._duel import MODEL, Measured, duel, measure
+from benchmarks._duel import MODEL, Measured, duel, fastest_trl, measure
 from benchmarks._stories import story_args
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -52,7 +52,7 @@ def compare(model: Path, work: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         args = story_args(Path(scratch), prompt_tokens=prompt_tokens, new_tokens=new_tokens, steps=STEPS)
         args += ["--model-name", str(model)]
-        ours, theirs = duel(args, is_done=_has_all_steps)
+        ours, theirs = duel(args, fastest_trl(args), is_done=_has_all_steps)
         folder = Path(scratch) / "unordered"
         command = [sys.executable, "-m", "rl", *args, "--no-trainer.deterministic", "--output-dir", folder]
         unordered = measure(command, folder, _has_all_steps)

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from benchmarks._duel import REVERSE_TEXT, duel, memory_meets_target
+from benchmarks._duel import REVERSE_TEXT, duel, fastest_trl, memory_meets_target
 from benchmarks._figures import meets
 
 SEEDS, MOST_STEPS, FIRST_STEPS = (0, 1, 2), 60, 10
@@ -13,11 +13,11 @@ def has_learned(rows: list[dict]) -> bool:
 
 
 def main() -> bool:
-    duels = []
+    duels, trl = [], fastest_trl(REVERSE_TEXT)
     for seed in SEEDS:
         print(f"Seed {seed}", flush=True)
         args = [*REVERSE_TEXT, "--seed", str(seed), "--max-steps", str(MOST_STEPS)]
-        duels.append(duel(args, is_done=has_learned))
+        duels.append(duel(args, trl, is_done=has_learned))
     both_learned = all(has_learned(side.rows) for sides in duels for side in sides)
     if not both_learned:
         print(f"A run fell short of the reward in {MOST_STEPS} steps, so its time is a lower bound.")

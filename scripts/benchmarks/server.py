@@ -21,7 +21,9 @@ SEQUENCES, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 32, 32, 128, 3
 
 def main() -> bool:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    models = [
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=each) for each in (torch.float32, torch.bfloat16)
+    ]
     chats = story_prompts(SEQUENCES * (ROUNDS + 1), PROMPT_TOKENS)
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     program = embedded_program(
@@ -31,14 +33,20 @@ def main() -> bool:
     ours, theirs = [], []
     try:
         for number in range(ROUNDS + 1):
-            # New prompts each time, so that the server's cache holds none of them. Round 0 warms up.
-            batch, count = prompts[number :: ROUNDS + 1], NEW_TOKENS if number else 2
+            # New prompts each time, so that the server's cache holds none of them.
+            batch, count = prompts[number :: ROUNDS + 1], NEW_TOKENS
             ours.append(asyncio.run(serve(server, batch, count)))
-            theirs.append(generate(model, tokenizer.pad({"input_ids": batch}, return_tensors="pt"), count))
+            inputs = tokenizer.pad({"input_ids": batch}, return_tensors="pt")
+            # Round 0 warms up, and finds the faster precision.
+            speed, model = max(
+                ((generate(each, inputs, count), each) for each in models), key=lambda pair: pair[0]
+            )
+            theirs.append(speed)
+            models = [model]
     finally:
         server.stop()
-    print(f"  Tokens a second: {spread(ours[1:])} here, {spread(theirs[1:])} from generate.")
-    return meets("Speed", [a / b for a, b in zip(ours[1:], theirs[1:], strict=True)], at_least=2)
+    print(f"  Tokens a second: {spread(ours[1:])} here, {spread(theirs[1:])} from generate in {model.dtype}.")
+    return meets("Speed", [a / b for a, b in zip(ours[1:], theirs[1:], strict=True)], at_least=4)
 
 
 async def serve(server: ServerProcess, prompts: list[list[int]], count: int) -> float:

@@ -142,7 +142,7 @@ class TrainerConfig(Config):
     threads: int | None = Field(None, ge=1, description="CPU threads for each worker; by the cores if unset.")
     workers: int = Field(1, ge=1, description="Processes that share the model and each batch, one a GPU.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="What the layers compute in; auto is bfloat16 on a GPU. Weights stay float32."
+        "auto", description="What the layers compute in; auto is bfloat16 where the hardware is fast at it."
     )
     deterministic: bool = Field(
         True, description="Add up gradients in a fixed order, as an exact resume needs. Slower on a GPU."

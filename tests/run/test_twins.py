@@ -117,6 +117,26 @@ def test_the_comparison_tells_different_runs_apart(run):
         assert_twins(first.folder, second.folder, 2)
 
 
+@pytest.fixture(scope="module")
+def rounded_server(tiny_model):
+    with running_server(tiny_model, dtype="bfloat16") as base_url:
+        yield base_url
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [STATEFUL, [*STATEFUL, "--trainer.lora.rank", 2], ["--algorithm", "ppo"]],
+    ids=["whole", "lora", "ppo"],
+)
+def test_a_run_in_bfloat16_equals_its_twin(runner_for, rounded_server, monkeypatch, kind):
+    monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
+    run, flags = runner_for(rounded_server), ["--max-steps", 4, "--ckpt.interval", 2, *kind]
+    flags += ["--trainer.dtype", "bfloat16"]
+    twin = run("twin", *flags).succeeded()
+    assert_twins(run.resume("resumed", twin, 2, *flags).folder, twin.folder, 4)
+    assert 1e-9 < twin.metrics[-1]["mismatch_kl"] < 0.05
+
+
 def test_giving_memory_back_between_turns_changes_no_bit_on_the_fast_kernels(runner_for, monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 0)
     monkeypatch.setitem(BLOCK_NODES, "cpu", 7)

@@ -135,10 +135,14 @@ class PackedLinear(Linear):
         return all(torch.equal(trial(rows[-count:]), together[-count:]) for count in counts)
 
 
-def _product(rows: Tensor, packed: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Any:
-    if other is None:
-        return torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, then, [], "")
-    return torch.ops.mkldnn._linear_pointwise.binary(rows, other, packed, bias, then)
+def _product(rows: Tensor, packed: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Tensor:
+    multiply = torch.ops.mkldnn._linear_pointwise
+    product: Tensor = (
+        multiply.default(rows, packed, bias, then, [], "")
+        if other is None
+        else multiply.binary(rows, other, packed, bias, then)
+    )
+    return product
 
 
 def _part(tensor: Tensor | None, index: Any) -> Tensor | None:
