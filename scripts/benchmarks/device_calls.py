@@ -3,7 +3,6 @@
 import torch
 from benchmarks._figures import meets
 
-from rl.server.engine.cuda.model import GraphModel
 from tests.support.dry_passes import MODELS, build, captured_calls, decoding
 
 NODES = decoding(range(100, 3300, 100))
@@ -15,12 +14,13 @@ def main() -> bool:
     )
     most = 0.0
     for name, (_, layers, *_) in MODELS.items():
-        whole, shallow = count(name, layers), count(name, 2)
-        each = (whole - shallow) / (layers - 2)
-        print(f"  {name}: {each:g} a layer, {whole} in all.")
-        most = max(most, each)
+        for rank in (0, 16):
+            whole, shallow = count(name, layers, rank), count(name, 2, rank)
+            each = (whole - shallow) / (layers - 2)
+            print(f"  {name}{' with LoRA' if rank else ''}: {each:g} a layer, {whole} in all.")
+            most = max(most, each)
     return meets("The most calls a layer", [most], at_most=39)
 
 
-def count(name: str, layers: int) -> int:
-    return len(captured_calls(GraphModel(build(name, torch.bfloat16, layers), 128), NODES))
+def count(name: str, layers: int, rank: int) -> int:
+    return len(captured_calls(build(name, torch.bfloat16, layers, rank), NODES))

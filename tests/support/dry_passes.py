@@ -12,7 +12,9 @@ import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
+from rl.model.adapter_files import Factors
 from rl.server.engine.cuda import model as graph_model
+from rl.server.engine.layers import Linear
 from rl.server.engine.prefixes import BLOCK_SIZE, Block, Node
 from tests.support.interpreter import Recording
 
@@ -28,14 +30,21 @@ MODELS = {
 }
 
 
-def build(name, dtype, layers=None):
+def build(name, dtype, layers=None, rank=0):
+    """A `GraphModel`. With a rank, each matrix of its layers has an adapter."""
     architecture, depth, vocabulary, *sizes = MODELS[name]
     sizes = dict(zip(_SIZES, sizes, strict=True))
     config = AutoConfig.for_model(
         architecture, num_hidden_layers=layers or depth, vocab_size=vocabulary, **sizes
     )
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+        stock = AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+    model = graph_model.GraphModel(stock, 128)
+    for layer in stock.base_model.modules():
+        if rank and isinstance(layer, Linear):
+            weight = layer._parts[0]
+            layer.adapt(Factors(weight.new_empty(rank, weight.shape[1]), weight.new_empty(len(weight), rank)))
+    return model
 
 
 def decoding(lengths):
@@ -66,7 +75,7 @@ def compile_kernels(name, dtype, capability):
     driver = mock.Mock(get_current_device=lambda: capability)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    model, built = graph_model.GraphModel(build(name, dtype, layers=2), 128), {}
+    model, built = build(name, dtype, layers=2, rank=8), {}
     for rows in (32, 512):
         for call in captured_calls(model, decoding([70] * rows)):
             if isinstance(call.args[0], triton.JITFunction):

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from rl.server.engine.cuda.model import GraphModel
 from rl.server.engine.sampling import Draw, SamplingParams, _draw_rows
 from tests.support.dry_passes import build, captured_calls, decoding
 from tests.support.interpreter import Recording
@@ -35,7 +34,7 @@ def describe(calls):
 @pytest.mark.parametrize("name", ["Llama 3.1 8B", "Qwen3 4B", "Gemma 2 9B"])
 def test_a_pass_never_waits_and_makes_the_same_few_calls_whatever_its_tokens(name):
     """A meta tensor has no numbers to read, and the recording refuses a copy from the host."""
-    two, four = (GraphModel(build(name, torch.bfloat16, layers), 128) for layers in (2, 4))
+    two, four = (build(name, torch.bfloat16, layers, rank=16) for layers in (2, 4))
     calls = captured_calls(two, decoding([5] * 17))
     assert describe(calls) == describe(captured_calls(two, decoding(range(1, 6000, 190))))
     assert describe(calls) != describe(captured_calls(two, decoding([5] * 33)))

@@ -6,6 +6,8 @@ import sys
 import pytest
 import torch
 
+from rl.model.loading import load_model
+from rl.model.weights import write_weights
 from rl.server.engine.batched import BatchedRunner
 from rl.server.engine.cuda import attention, layers
 from rl.server.engine.cuda.model import GraphModel
@@ -20,6 +22,7 @@ from tests.server.engine.test_engine import (
     sample_cold_and_alone,
     start,
 )
+from tests.server.engine.test_precision import write_adapter
 from tests.server.engine.test_steering import steered_model
 from tests.support.models import build_model
 
@@ -62,6 +65,36 @@ def test_a_result_is_the_same_alone_or_crowded_and_after_a_sleep(tmp_path):
         engine.sleep().result(60)
         assert engine.model.runner._store.graphs is None
         assert sample(engine, orders[:1]) == crowded[:1]
+
+
+def test_an_adapter_is_updated_in_place_and_one_of_another_rank_is_captured_anew(tmp_path):
+    base, graphs = build(tmp_path / "base", "llama", num_hidden_layers=1), []
+    adapters = [write_adapter(base, tmp_path / f"{n}", 0.1 * n, rank) for n, rank in [(1, 4), (2, 4), (3, 2)]]
+    with start(base, **SMALL) as engine:
+        assert has_kernels(engine)
+        for folder in [*adapters, base]:
+            write_weights(load_model(folder, "cpu"), tmp_path / "merged")
+            found = sample_cold_and_alone(engine, folder, ORDERS[:1])
+            assert_matches_forward_pass(tmp_path / "merged", ORDERS[:1], found)
+            graphs.append(engine.model.runner._store.graphs)
+    assert graphs[0] is graphs[1] is not graphs[2] is not graphs[3]
+
+
+@torch.no_grad()
+def test_bfloat16_with_an_adapter_is_close_to_float32_and_blind_to_the_batch(tmp_path):
+    path = write_adapter(build(tmp_path / "base", "qwen3", initializer_range=0.1), tmp_path / "adapter", 0.1)
+    orders = [SequenceRequest(prompt(length, length), 0, 3) for length in (2, 20)]
+    with start(path, **{**SMALL, "dtype": "bfloat16"}) as engine:
+        assert has_kernels(engine) and engine.model.dtype == torch.bfloat16
+        results = sample(engine, orders)
+        assert sample_cold_and_alone(engine, path, orders[:1]) == results[:1]
+
+    def gap(model):
+        ids = [token.id for token in results[1]]
+        exact = model(torch.tensor([[*orders[1].prompt, *ids[:-1]]])).logits[0, -3:].log_softmax(1)
+        return (exact[range(3), ids] - torch.tensor([token.logprob for token in results[1]])).abs().mean()
+
+    assert 1e-5 < gap(load_model(path, "cpu")) < 0.03 < gap(load_model(tmp_path / "base", "cpu"))
 
 
 def test_steering_comes_and_goes_with_the_weights(tmp_path):
