@@ -93,6 +93,11 @@ class StoredAdapter:
             weight.data = keep(self.merged(name, weight.data, transposed=name in transposed))
 
 
+def is_adaptable(module: nn.Module) -> bool:
+    """Other subclasses of `nn.Linear`, such as routers, do more than multiply."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
 def transposed_weights(model: nn.Module) -> frozenset[str]:
     """The weights that are stored as inputs by outputs, as GPT-2's are."""
     return frozenset(f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D))

@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from ..core.errors import UserError, first_line
 from ..core.seeds import derive_seed
 from .adapter_config import LoraConfig
-from .adapter_files import Factors, StoredAdapter, transposed_weights
+from .adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weights
 from .loading import load_model
 from .precision import adapted
 from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_PIN, ModelSource, adapter_base, base_pin, is_adapter
@@ -133,7 +132,7 @@ def _choose_layers(model: PreTrainedModel, targets: Sequence[str] | None) -> lis
     linear = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not output
+        if is_adaptable(module) and module is not output
         if not (is_mamba and _matches(name, _MAMBA_LAYERS))
     ]
     for target in targets or ():

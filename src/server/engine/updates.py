@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from ...core.errors import UserError
-from ...model.adapter_files import Factors, StoredAdapter
+from ...model.adapter_files import Factors, StoredAdapter, is_adaptable
 from ...model.precision import adapted
 from ...model.source import adapter_base, base_pin, is_adapter
 from ...model.weights import WeightLayout, named_weights
@@ -30,7 +29,7 @@ class UpdateReader:
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         self._layout, self._dtype = WeightLayout.of(model), dtype
-        self._linears = {name for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D)}
+        self._linears = {name for name, each in model.named_modules() if is_adaptable(each)}
         self._base_pin: str | None = None
 
     def read(self, folder: Path) -> Update:

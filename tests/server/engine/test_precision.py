@@ -28,6 +28,7 @@ from tests.server.engine.test_engine import (
     sample_cold_and_alone,
     start,
 )
+from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import relative_error
 
 
@@ -109,6 +110,21 @@ def test_adapters_come_change_and_go_without_a_trace_of_the_one_before(tmp_path,
         shutil.rmtree(base)
         engine.sleep().result(60)
         assert sample(engine, orders) == first
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [
+        ("falcon", {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
+        ("phimoe", {**ARCHITECTURES["llama"], "num_local_experts": 4}),
+    ],
+)
+def test_an_adapter_takes_a_familys_own_linear_layers_and_leaves_its_routers(tmp_path, architecture, sizes):
+    base, orders = build_model(tmp_path / "base", architecture, **sizes), [SequenceRequest(prompt(9), 0, 3)]
+    adapter = write_adapter(base, tmp_path / "adapter", 0.1)
+    write_weights(load_model(adapter, "cpu"), tmp_path / "merged")
+    with start(adapter) as engine:
+        assert_matches_forward_pass(tmp_path / "merged", orders, sample(engine, orders))
 
 
 @pytest.mark.parametrize("kind", [layers.PackedLinear, layers.TiledLinear])
