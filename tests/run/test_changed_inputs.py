@@ -7,6 +7,7 @@ import pytest
 from datasets import load_from_disk
 
 from rl.cli.settings.resolve import resolve_settings
+from rl.orchestrator.environments.config import CustomEnvironmentConfig, QAConfig
 from rl.orchestrator.environments.graders import run_fingerprint
 from tests.support.runs import assert_twins, read_rows, rl
 from tests.support.tables import table_cache, write_jsonl  # noqa: F401
@@ -133,6 +134,25 @@ def test_a_fingerprint_follows_what_decides_the_scores_and_nothing_else():
     Path("reward.py").write_text(FIXED)
     others = ["reward.py:grade", "exact", "number", "regex:a", "regex:b", '{"type": "number", "weight": 2}']
     assert len(same) == 1 and len(same | {fingerprint("--reward", each) for each in others}) == 7
+
+
+def test_an_environments_files_may_move_or_go_and_leave_its_fingerprint():
+    def fingerprint(folder, name="reward.py"):
+        args = {
+            "one": f"{folder}/{name}",
+            "code": f"{folder}/{name}:grade",
+            "in": [{"x": f"{folder}/{name}"}],
+        }
+        return run_fingerprint([CustomEnvironmentConfig(id="reward.py", args=args)])
+
+    assert len({fingerprint(folder) for folder in (".", Path.cwd(), "gone/now", "/gone for good", "~")}) == 1
+    assert fingerprint(".") != fingerprint(".", "other.py")
+
+
+def test_the_numbering_of_the_answers_is_part_of_the_fingerprint():
+    args = {"dataset_name": "mine.jsonl", "prompt_template": "{choices}"}
+    configs = [QAConfig(args={**args, "answer_index_base": base}) for base in (None, 0, 1)]
+    assert len({run_fingerprint([config]) for config in configs}) == 3
 
 
 def test_a_stage_by_hand_is_evaluated_on_what_the_first_one_held_out(run):

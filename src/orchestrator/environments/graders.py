@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,16 @@ from ...core.seeds import derive_seed
 from ..rewards.config import FunctionReward, RewardConfig
 from .config import EnvironmentConfig, QAConfig, ReverseTextConfig, VerifiersConfig
 
+# Known by its form too, since a run goes on when its data file is gone.
+_FILE_PATH = re.compile(r"([/~]|\.\.?/)[^\n]*\.\w+|[^\s:]+\.\w+")
+
 
 def fingerprint(config: EnvironmentConfig) -> int:
-    """The same for other problems, under another name, and after its files have moved."""
+    """The same for other problems, under another name, and after its files have moved or gone."""
     if isinstance(config, QAConfig):
         rewards = sorted(_reward(each) for each in config.args.reward if each.weight)
-        return _number([rewards, config.args.answer_column])
+        base = config.args.answer_index_base
+        return _number([rewards, config.args.answer_column, *([] if base is None else [base])])
     if isinstance(config, ReverseTextConfig):
         return _number([config.id, config.args.unit])
     args = config.args.env_args if isinstance(config, VerifiersConfig) else config.args
@@ -47,7 +52,15 @@ def _code(spec: str) -> str:
 
 
 def _without_folders(value: Any) -> Any:
-    return Path(value).name if isinstance(value, str) and os.path.isfile(value) else value  # noqa: PTH113
+    if isinstance(value, dict):
+        return {name: _without_folders(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(inner) for inner in value]
+    if not isinstance(value, str):
+        return value
+    source = split_spec(value)[0]
+    is_a_file = _FILE_PATH.fullmatch(source) or os.path.isfile(os.path.expanduser(source))  # noqa: PTH111, PTH113
+    return Path(value).name if is_a_file else value
 
 
 def _number(value: Any) -> int:
