@@ -6,8 +6,9 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ...model.kernels.logprobs import CHUNK_LOGITS
+from ...model.kernels import logprobs, rounded_head
 from ...server.engine.prefixes import BLOCK_SIZE
+from ...trainer.batching.packing import ample_nodes
 from ..config import RunConfig
 from ..ranks import count_workers
 from ..serving import vllm_shares_gpus
@@ -20,12 +21,12 @@ _PROCESS = 450 << 20
 _PROCESS_ON_GPU = 1 * GIB
 """CUDA's context and kernels, on the GPU and again on the host."""
 _KEPT_BYTES = {
-    ("cpu", "float32"): 4.0,
-    ("cpu", "bfloat16"): 3.0,
-    ("cuda", "float32"): 5.0,
-    ("cuda", "bfloat16"): 3.5,
+    "cpu": {"float32": (3.0, 4.2), "bfloat16": (1.8, 2.4)},
+    "cuda": {"float32": (5.0, 4.3), "bfloat16": (3.5, 2.9)},
 }
-"""What the backward pass keeps for each of a shape's `activations`."""
+"""What the backward pass keeps for each of a shape's `activations`, in whole training and under LoRA."""
+_HOLES = {"cpu": 1.5, "cuda": 1.1}
+"""The memory that activations take, with the holes that the allocator leaves between them."""
 _SERVER_PASS_TOKENS = 2048
 _BYTES_A_LOGIT = 28
 _VLLM_AWAKE = 2 * GIB
@@ -122,34 +123,60 @@ def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> di
         needs["heads"] = _q_heads(shape) * (12 + _state_bytes(config))
     if workers > 1:
         # Two layers are gathered at a time, and the embedding while it is used. Each has a whole gradient.
-        needs["gathered weights"] = (2 * shape.largest_layer + shape.embedding) * (
-            size + 4 * (not trainer.lora)
+        layers, embedding = 2 * shape.largest_layer, shape.embedding
+        needs["gathered weights"] = (
+            (layers + embedding) * size if trainer.lora else layers * (size + 4) + embedding * 8
         )
     elif size == 2 and not trainer.lora:
-        is_brief = kind == "cuda" and trainer.activation_checkpointing
-        needs["bfloat16 copy"] = 2 * (shape.largest_layer if is_brief else shape.parameters)
+        in_use = 1 if trainer.activation_checkpointing else shape.layers
+        needs["bfloat16 copy"] = 2 * in_use * shape.largest_layer
     return needs | {"activations": _activations(config, shape, kind, workers)}
 
 
 def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> float:
-    trainer, settings, layers = config.trainer, config.orchestrator, max(shape.layers, 1)
+    trainer, layers, tokens = (
+        config.trainer,
+        max(shape.layers, 1),
+        _largest_pass(config, shape, kind, workers),
+    )
+    layer = shape.activations / layers * _KEPT_BYTES[kind][trainer.dtype][trainer.lora is not None]
+    kept = layers * shape.width * 4 + layer if trainer.activation_checkpointing else layers * layer
+    if trainer.dtype == "float32":
+        logits = 8 * min(logprobs.CHUNK_LOGITS[kind], tokens * shape.vocabulary)
+    else:
+        logits = (2 if kind == HOST else 12) * min(rounded_head.CHUNK_LOGITS[kind], tokens * shape.vocabulary)
+    # The layer whose gradient is being computed needs as much again.
+    return tokens * (kept + layer) * _HOLES[kind] + logits
+
+
+def _largest_pass(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> int:
+    trainer, settings = config.trainer, config.orchestrator
     longest = min(longest_rollout(config, shape), trainer.max_seq_len or settings.seq_len)
     rollouts = min(-(-settings.batch_size // workers), settings.micro_batch_size or settings.batch_size)
-    tokens = max(longest, min(trainer.pass_tokens, rollouts * longest))
-    layer = shape.activations / layers * _KEPT_BYTES[kind, trainer.dtype]
-    kept = layers * shape.width * 4 + layer if trainer.activation_checkpointing else layers * layer
-    logits = 2 * 4 * min(CHUNK_LOGITS[kind], tokens * shape.vocabulary)
-    # The layer whose gradient is being computed needs as much again.
-    return tokens * (kept + layer) + logits
+    tokens = rollouts * longest
+    if kind == HOST and (group := _tokens_of_group(config, longest)):
+        # There a pass takes further groups only while that makes it faster.
+        ample = ample_nodes(kind, is_rounded=trainer.dtype != "float32")
+        tokens = min(tokens, group * -(-rollouts // settings.rollouts_per_example), int(max(group, ample)))
+    return max(longest, min(trainer.pass_tokens, tokens))
+
+
+def _tokens_of_group(config: RunConfig, longest: int) -> int | None:
+    """With the prompt once. None unless each rollout is one reply of a limited length."""
+    settings = config.orchestrator
+    is_one_turn = all(each.id in ("qa", "reverse-text") for each in settings.environments)
+    if config.is_offline or not is_one_turn or settings.sampling.max_tokens is None:
+        return None
+    return longest + (settings.rollouts_per_example - 1) * min(settings.sampling.max_tokens, longest)
 
 
 def _server(config: RunConfig, shape: ModelShape, device: str) -> dict[str, float]:
     inference, size = config.inference, _server_bytes(config)
     sequences, cache = sequences_at_once(config), inference.cache_limit_gb * GIB
     if device == HOST:  # There a block takes memory only once it is written.
-        cache = min(
-            cache, cache_bytes(config, shape, sequences=sequences, length=longest_rollout(config, shape))
-        )
+        longest, members = longest_rollout(config, shape), config.orchestrator.rollouts_per_example
+        length = (_tokens_of_group(config, longest) or members * longest) // members + BLOCK_SIZE
+        cache = min(cache, cache_bytes(config, shape, sequences=sequences, length=length))
     adapter = shape.adapter(config.trainer.lora) if config.trainer.lora else 0
     heads = 2 * _q_heads(shape) if config.method.decodes_with_heads else 0
     layer = shape.activations / max(shape.layers, 1) * size

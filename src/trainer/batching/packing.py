@@ -21,6 +21,10 @@ _ROUNDED_OVERHEAD, _ROUNDED_AMPLE = 160, 1280
 _MEMORY_CHARGE = 0.5
 
 
+def ample_nodes(kind: str, *, is_rounded: bool) -> float:
+    return _ROUNDED_AMPLE if is_rounded and kind == "cpu" else _AMPLE_NODES[kind]
+
+
 @dataclass(frozen=True, slots=True)
 class MicroBatch:
     segments: Sequence[Segment]
@@ -58,9 +62,9 @@ class Packer:
         config = model.config.get_text_config()
         attention_width = getattr(config, "hidden_size", 1) * getattr(config, "num_hidden_layers", 1)
         parity = model.num_parameters(exclude_embeddings=True) / (2 * attention_width)
-        overhead, ample = _PASS_OVERHEAD[model.device.type], _AMPLE_NODES[model.device.type]
-        if is_rounded and model.device.type == "cpu":
-            overhead, ample = _ROUNDED_OVERHEAD, _ROUNDED_AMPLE
+        kind = model.device.type
+        overhead = _ROUNDED_OVERHEAD if is_rounded and kind == "cpu" else _PASS_OVERHEAD[kind]
+        ample = ample_nodes(kind, is_rounded=is_rounded)
         return cls(
             max_tokens, max_segments, largest_tree, rope_length(config), overhead, parity, block_nodes, ample
         )
