@@ -127,8 +127,8 @@ class TrainedModel:
         return lambda: nullcontext(reference)
 
     def _place(self, scorer: Scorer) -> Scorer:
-        speed_up_linears(scorer.model, but=scorer.head.linear)
-        if self._device.type == "cpu":
+        if self._device.type == "cpu":  # Not the weights' device: a sharded model's are still on the host.
+            speed_up_linears(scorer.model, but=scorer.head.linear)
             fuse_layers(scorer.model)
         if self._dtype != torch.float32:
             round_embeddings(scorer.model, self._dtype)

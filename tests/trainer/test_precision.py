@@ -9,6 +9,10 @@ from rl.model.kernels import rounded_head
 from rl.model.kernels.logprobs import Head, Targets
 from rl.model.kernels.rounded_head import RoundedHead
 from rl.model.kernels.tree_attention import BLOCK_NODES
+from rl.model.source import ModelSource
+from rl.trainer.communicator import Communicator
+from rl.trainer.config import TrainerConfig
+from rl.trainer.model import TrainedModel
 from rl.trainer.optimizer import Optimizer
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import gradient_of, make_batch, make_trainer, relative_error, train
@@ -82,3 +86,21 @@ def test_what_trains_is_float32_and_frozen_matrices_are_not(tiny_model, lora):
     optimizer: Optimizer = trainer.parts()["optimizer"]
     trained = [weight for weight in weights if weight.requires_grad]
     assert {each.dtype for each in (*trained, *optimizer._state.values())} == {torch.float32}
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cpu", True), ("meta", False)])
+def test_layers_that_wait_on_the_host_for_a_gpu_get_no_cpu_kernels(tiny_model, monkeypatch, device, expected):
+    class LoadsOnTheHost(Communicator):
+        """As a sharded model does. The meta device stands in for the GPU."""
+
+        def device(self, name):
+            return torch.device(device)
+
+        def load(self, path, device, dtype):
+            return super().load(path, "cpu", dtype)
+
+    monkeypatch.setitem(BLOCK_NODES, "meta", 1024)
+    monkeypatch.setattr("rl.model.kernels.linear._suits", lambda weight: weight.is_cpu)
+    config, source = TrainerConfig(dtype="bfloat16"), ModelSource("tiny", tiny_model, "pin")
+    model = TrainedModel(config, source, 0, LoadsOnTheHost(), needs_reference=False).language_model
+    assert ("forward" in vars(model.model.layers[0].self_attn.q_proj)) == expected
