@@ -43,9 +43,7 @@ class Case:
 
 
 CASES = [
-    Case("135M in float32", (30, 576, 1536, 9, 3), 1000, 8, "--trainer.dtype float32"),
     Case("135M with checkpoints", (30, 576, 1536, 9, 3), 200, 16, f"{BFLOAT16} --ckpt.interval 1"),
-    Case("135M on two workers", (30, 576, 1536, 9, 3), 200, 16, f"{BFLOAT16} --trainer.workers 2"),
     Case("360M", (32, 960, 2560, 15, 5), 500, 8, BFLOAT16),
     Case("1.1B with LoRA", (16, 2048, 8192, 32, 8), 32, 32, f"{BFLOAT16} --trainer.lora"),
 ]
