@@ -11,7 +11,7 @@ from rl.orchestrator.environments.base import Episode
 from rl.orchestrator.environments.config import QAArgs, QAConfig, ReverseTextConfig
 from rl.orchestrator.environments.qa import QAEnvironment
 from rl.orchestrator.environments.task import uses_judge
-from rl.orchestrator.environments.trial import try_reward
+from rl.orchestrator.environments.trial import RewardTester
 from tests.support.episodes import play, scripted
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
 
@@ -95,7 +95,8 @@ def test_evaluation_can_have_a_subset_of_its_own(tmp_path, again):
 def test_the_wrong_answer_of_a_trial_does_not_end_in_the_right_number(tmp_path):
     answers = ["5 * 8\n#### 40", "33 + 7\n#### 40", "#### 3"]
     with open_environment(tmp_path, reward="number") as environment:
-        trials = asyncio.run(try_reward(environment, [Problem(each, "Why?", each) for each in answers]))
+        problems = [Problem(each, "Why?", each) for each in answers]
+        trials = asyncio.run(RewardTester(environment, ["number"]).try_all(problems))
     assert [trial.rewards["wrong"] for trial in trials] == [0, 0, 0]
 
 
@@ -114,9 +115,10 @@ def test_the_examples_prefer_their_reference_answers(name, monkeypatch):
     args = tomli.loads(Path(f"configs/{name}/orch.toml").read_text())["environment"]["args"]
     with closing(QAEnvironment(QAArgs(**args))) as environment:
         problems = [environment.problem(str(number), row) for number, row in enumerate(environment.dataset())]
-        trials = asyncio.run(try_reward(environment, problems))
+        types = [reward.type for reward in QAArgs(**args).reward]
+        trials = asyncio.run(RewardTester(environment, types).try_all(problems))
     assert len(trials) > 20
-    assert all(trial.rewards["reference"] >= 1 and not trial.is_doubtful for trial in trials)
+    assert all(trial.rewards["reference"] >= 1 and not trial.doubts for trial in trials)
 
 
 @pytest.mark.parametrize("takes", ["completion", "completions"])
