@@ -34,7 +34,7 @@ def main() -> bool:
     try:
         for number in range(ROUNDS + 1):
             # New prompts each time, so that the server's cache holds none of them.
-            batch, count = prompts[number :: ROUNDS + 1], NEW_TOKENS
+            batch, count = prompts[number :: ROUNDS + 1], NEW_TOKENS if number else 16
             ours.append(asyncio.run(serve(server, batch, count)))
             inputs = tokenizer.pad({"input_ids": batch}, return_tensors="pt")
             # Round 0 warms up, and finds the faster precision.
