@@ -81,9 +81,16 @@ class Pass:
         self._layers_done = 0
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """The next layer's attention. Every tensor is [token, head, feature]."""
+        """The next layer's attention. `sinks` is [head], and the other tensors [token, head, feature]."""
         layer = self._store.layer(self._layers_done, key, value)
         self._layers_done += 1
         self._write(layer, key, value)
@@ -92,10 +99,10 @@ class Pass:
             self._buckets[shape] = self._sort_into_buckets(shape)
         query = query * scale
         if len(self._buckets[shape]) == 1:
-            return _attend(query, layer, self._buckets[shape][0], cap)
+            return _attend(query, layer, self._buckets[shape][0], cap, sinks)
         output = query.new_empty(*query.shape[:2], value.shape[2])
         for bucket in self._buckets[shape]:
-            output[bucket.rows] = _attend(query[bucket.rows], layer, bucket, cap)
+            output[bucket.rows] = _attend(query[bucket.rows], layer, bucket, cap, sinks)
         return output
 
     def _write(self, layer: LayerStore, key: Tensor, value: Tensor) -> None:
@@ -155,14 +162,21 @@ def _group_forks(forks: Sequence[Fork], device: torch.device) -> list[tuple[int,
     return copies
 
 
-def _attend(query: Tensor, layer: LayerStore, bucket: _Bucket, cap: float | None) -> Tensor:
+def _attend(
+    query: Tensor, layer: LayerStore, bucket: _Bucket, cap: float | None, sinks: Tensor | None
+) -> Tensor:
     tokens, heads, features = query.shape
     width = bucket.unseen.shape[2] // BLOCK_SIZE
     per_block = query[:, :, None].expand(-1, -1, width, -1).reshape(-1, features)
     scores = _weighted_sums(layer.keys, bucket.key_rows, per_block).view(tokens, heads, -1)
     if cap:
         scores = torch.tanh(scores / cap) * cap
-    shares = scores.masked_fill_(bucket.unseen, -torch.inf).softmax(-1)
+    scores.masked_fill_(bucket.unseen, -torch.inf)
+    if sinks is None:
+        shares = scores.softmax(-1)
+    else:  # A key that every token sees, whose value is zero.
+        shares = torch.cat([scores, sinks.to(scores.dtype).expand(tokens, -1)[..., None]], -1)
+        shares = shares.softmax(-1)[..., :-1]
     return _weighted_sums(layer.values, bucket.value_rows, shares.flatten(0, 1)).view(tokens, heads, -1)
 
 
@@ -180,7 +194,14 @@ def _starts(sums: int, terms: int, device: torch.device) -> Tensor:
 
 class Attention(Protocol):
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -213,11 +234,13 @@ def _attention(
     attention_mask: _Reach,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     scale = query.shape[2] ** -0.5 if scaling is None else scaling
-    return current_pass.get().attend(query, key, value, attention_mask.window, scale, softcap)[None], None
+    output = current_pass.get().attend(query, key, value, attention_mask.window, scale, softcap, s_aux)
+    return output[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -84,14 +84,30 @@ class AttentionTrial:
         self._tried: set[object] = set()
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, cap: float | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if (kind := (query.shape, key.shape, value.shape, window, scale, cap)) not in self._tried:
+        if (
+            kind := (query.shape, key.shape, value.shape, window, scale, cap, sinks is None)
+        ) not in self._tried:
             self._tried.add(kind)
-            self._compare([query, key, value], window, scale, cap)
+            self._compare([query, key, value], window, scale, cap, sinks)
         return value.new_zeros(*query.shape[:2], value.shape[2])
 
-    def _compare(self, examples: list[Tensor], window: int | None, scale: float, cap: float | None) -> None:
+    def _compare(
+        self,
+        examples: list[Tensor],
+        window: int | None,
+        scale: float,
+        cap: float | None,
+        sinks: Tensor | None,
+    ) -> None:
         rows, device, generator = BLOCK_SIZE + 16, examples[0].device, torch.Generator().manual_seed(0)
         nodes = [Node(0, place, Block((2,) if place < BLOCK_SIZE else (2, 0))) for place in range(rows - 8)]
         nodes.append(Node(0, BLOCK_SIZE + 3, Block((2, 1))))
@@ -100,8 +116,10 @@ class AttentionTrial:
             torch.randn(rows, *each.shape[1:], generator=generator).to(examples[2]) for each in examples
         )
         layout = PassLayout.over(pack(nodes, forks, [], rows).to(device), rows)
-        found = PagedPass(PagedStore(3), layout).attend(query, key, value, window, scale, cap)
+        found = PagedPass(PagedStore(3), layout).attend(query, key, value, window, scale, cap, sinks)
         query, key, wide = (each[: len(nodes)].float() for each in (query, key, value))
-        expected = Pass(BlockStore(3), nodes, forks, device).attend(query, key, wide, window, scale, cap)
+        expected = Pass(BlockStore(3), nodes, forks, device).attend(
+            query, key, wide, window, scale, cap, sinks
+        )
         if not (found[: len(nodes)] - expected).abs().max() < max(1e-3, 8 * torch.finfo(value.dtype).eps):
             raise NotImplementedError("the attention kernel differs from plain attention")
