@@ -2,32 +2,32 @@
 
 import asyncio
 import contextlib
-import json
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-import uvicorn
+from pydantic import Field
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..core.errors import UserError
 from ..model.source import ModelSource
+from ..protocol.errors import ApiError
+from ..protocol.http import HttpServer, answer_errors_as_json, read_body
+from ..protocol.requests import Body, ChatRequest, CompletionRequest, SamplingRequest
+from ..protocol.responses import Exchange, ResponsesRequest
 from .config import InferenceConfig
 from .engine.engine import Engine
 from .engine.generation import OutputChunk, SequenceRequest
 from .engine.scheduler import Job
-from .errors import ApiError
-from .limits import BODY_SECONDS, SEQUENCES_PER_CLIENT, Limits, Quota
-from .requests import ChatRequest, CompletionRequest, SamplingRequest, WeightUpdate
-from .responses import Json, Reply
+from .limits import SEQUENCES_PER_CLIENT, Limits, Quota
+from .orders import orders_for
+from .replies import Reply
 
 T = TypeVar("T")
 
@@ -57,8 +57,7 @@ def create_app(source: ModelSource, config: InferenceConfig, *, token: str | Non
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
     app.add_route("/update_weights", routes.update_weights, methods=["POST"])
     app.add_route("/sleep", routes.sleep, methods=["POST"])
-    for kind in (ApiError, UserError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+    answer_errors_as_json(app)
     return app
 
 
@@ -67,31 +66,9 @@ def serve(app: ASGIApp, sock: socket.socket, *, handle_signals: bool) -> None:
     HttpServer(app, handle_signals=handle_signals).serve_on(sock)
 
 
-class HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, *, handle_signals: bool) -> None:
-        super().__init__(
-            uvicorn.Config(
-                app,
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                ws="none",
-                # Longer than clients keep a connection, so none is closed just as it is reused.
-                timeout_keep_alive=3600,
-                timeout_graceful_shutdown=2,
-            )
-        )
-        self._handle_signals = handle_signals
-
-    def serve_on(self, sock: socket.socket) -> None:
-        # Connections inherit this. Without it, a reply's body waits 40 ms behind its headers.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.run([sock])
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        with super().capture_signals() if self._handle_signals else contextlib.nullcontext():
-            yield
+class WeightUpdate(Body):
+    path: str = Field(min_length=1)
+    version: str = Field(min_length=1)
 
 
 class _Routes:
@@ -158,46 +135,46 @@ class _Routes:
         """The token's holder is the run, which bounds its own requests and must not be crowded out."""
         return contextlib.nullcontext() if self._has_token(request) else quota.hold(_sender(request), amount)
 
-    async def _complete(self, request: Request, kind: type[SamplingRequest]) -> Response:
+    async def _complete(self, request: Request, kind: type[SamplingRequest | ResponsesRequest]) -> Response:
         with contextlib.ExitStack() as held:
             raw = await self._read(request, held)
-            body, orders = await self._call(lambda: self._parse(kind, raw), len(raw) > _INLINE_BYTES)
+            reply = await self._call(
+                lambda: self._prepare(Exchange.parse(kind, raw)), len(raw) > _INLINE_BYTES
+            )
+            body, orders = reply.request, reply.orders
             held.enter_context(self._hold(self._sequences, request, len(orders)))
-            reply = Reply(body, orders, self._name, self._engine.tokenizer)
             chunks = self._sample(request, body, orders)
             if body.stream:
                 first = await anext(chunks)  # Until now, a refusal can still have its own status.
-                events = _events(reply, first, chunks, body.stream_options.include_usage)
-                return _EventStream(events, held.pop_all())
+                return _EventStream(reply.events(first, chunks), held.pop_all())
             whole = [chunk async for chunk in chunks]
             tokens = sum(len(chunk.tokens) + len(orders[chunk.index].prompt) for chunk in whole)
             text = await self._call(lambda: reply.whole(whole), tokens > _INLINE_TOKENS)
             return Response(text, media_type="application/json")
 
     async def _read(self, request: Request, held: contextlib.ExitStack) -> bytes:
-        limit, raw = self._limits.body_bytes, bytearray()
-        too_large = f"The body is over this server's limit of {limit:,} bytes."
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise ApiError(413, too_large, code="request_too_large")
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for part in request.stream():
-                    if len(raw) + len(part) > limit:
-                        raise ApiError(413, too_large, code="request_too_large")
-                    held.enter_context(self._hold(self._bytes, request, len(part)))
-                    raw += part
-        except TimeoutError:
-            raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:g} s.") from None
-        return bytes(raw)
+        return await read_body(
+            request,
+            self._limits.body_bytes,
+            lambda size: held.enter_context(self._hold(self._bytes, request, size)),
+        )
 
-    def _parse(
-        self, kind: type[SamplingRequest], raw: bytes
-    ) -> tuple[SamplingRequest, list[SequenceRequest]]:
-        body = kind.parse(raw)
+    def _prepare(self, exchange: Exchange) -> Reply:
+        body, tokenizer = exchange.request, self._engine.tokenizer
         if body.model not in (None, self._name):
             message = f"This server holds {self._name}, not {body.model}."
             raise ApiError(404, message, param="model", code="model_not_found")
-        return body, body.orders(self._engine.tokenizer, self._engine.model)
+        if isinstance(body, ChatRequest):
+            if body.is_parsed or body.chat_template_kwargs:
+                message = 'Tool calls are not parsed. With tool_choice "none", the model is shown the tools.'
+                raise ApiError(400, message, param="tool_choice")
+            prompts: list[str | list[int]] = [tokenizer.render_chat(body.conversation(), tools=body.tools)]
+        else:
+            assert isinstance(body, CompletionRequest)
+            prompts = body.prompts()
+        return Reply(
+            exchange, orders_for(body, prompts, tokenizer, self._engine.model), self._name, tokenizer
+        )
 
     async def _call(self, work: Callable[[], T], is_large: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(work)) if is_large else work()
@@ -247,30 +224,3 @@ class _EventStream(StreamingResponse):
 def _sender(request: Request) -> Hashable:
     """Not the connection, of which one client opens hundreds."""
     return request.client and request.client.host, request.headers.get("authorization")
-
-
-async def _events(
-    reply: Reply, first: OutputChunk, rest: AsyncIterator[OutputChunk], usage: bool
-) -> AsyncIterator[str]:
-    def event(content: Json) -> str:
-        return f"data: {json.dumps(content)}\n\n"
-
-    yield event(reply.chunk(first))
-    try:
-        async for chunk in rest:
-            yield event(reply.chunk(chunk))
-        if usage:
-            yield event(reply.usage_chunk())
-    except ApiError as error:
-        yield event(error.body())
-    yield "data: [DONE]\n\n"
-
-
-async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    elif isinstance(error, UserError | ClientDisconnect):
-        error = ApiError(400, str(error))
-    elif not isinstance(error, ApiError):
-        error = ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
-    return JSONResponse(error.body(), error.status)

@@ -5,9 +5,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .errors import ApiError
+from ..protocol.errors import ApiError
 
-BODY_SECONDS = 60.0
 SEQUENCES_PER_REQUEST = 4096
 SEQUENCES_PER_CLIENT = 16384
 

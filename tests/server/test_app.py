@@ -13,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rl.orchestrator.clients.connection import completion_request
+from rl.protocol.requests import CompletionRequest
 from rl.server.engine.engine import Engine
 from rl.server.limits import Limits
-from rl.server.requests import CompletionRequest
+from rl.server.orders import orders_for
 from tests.support.models import build_model
 from tests.support.server import running_server
 
@@ -215,7 +216,7 @@ def test_a_bad_request_is_refused_with_its_reason(server, body, status, words):
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]},
         {"top_logprobs": 2},
-        {"tools": [{"type": "function", "function": {"name": "add"}}]},
+        {"tools": [{"type": "function", "function": {"name": "add"}}], "tool_choice": "required"},
         {"response_format": {"type": "json_object"}},
     ],
 )
@@ -356,7 +357,7 @@ def test_a_body_of_unstated_length_has_the_same_limit_and_a_deadline(server, mon
     with server.connect() as connection:
         connection.request("POST", "/v1/completions", iter([b" " * 1_000_000] * 5))
         assert connection.getresponse().status == 413
-    monkeypatch.setattr("rl.server.app.BODY_SECONDS", 0.01)
+    monkeypatch.setattr("rl.protocol.http.BODY_SECONDS", 0.01)
     with server.connect() as connection:
         connection.request("POST", "/v1/completions", b"{", {"Content-Length": "2"})
         assert connection.getresponse().status == 408
@@ -403,5 +404,5 @@ def test_a_text_that_just_fits_is_not_refused_for_being_counted_in_pieces(tmp_pa
     text = "<|start|>" * 8000
     with serving(build_model(tmp_path, max_position_embeddings=8001)) as server:
         body = CompletionRequest(prompt=text)
-        (order,) = body.orders(server.engine.tokenizer, server.engine.model)
+        (order,) = orders_for(body, [text], server.engine.tokenizer, server.engine.model)
     assert (len(order.prompt), order.max_tokens) == (8000, 1)

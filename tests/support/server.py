@@ -8,7 +8,8 @@ from pathlib import Path
 
 from rl.core.config import ModelConfig
 from rl.model.source import resolve_model
-from rl.server.app import HttpServer, create_app
+from rl.protocol.http import HttpServer
+from rl.server.app import create_app
 from rl.server.config import InferenceConfig
 
 

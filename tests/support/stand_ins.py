@@ -19,7 +19,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
 from rl.model.loading import load_model
-from rl.server.app import HttpServer
+from rl.protocol.http import HttpServer
 
 RECORDED = json.loads(Path(__file__).with_name("vllm_answers.json").read_text())
 _LOADING = threading.Lock()

@@ -14,10 +14,10 @@ from rl.cli import COMMANDS, _load
 from rl.cli.completion import complete
 from rl.cli.settings.schema import Shape, walk
 from rl.model.source import ModelSource
+from rl.protocol.requests import ChatRequest, CompletionRequest
 from rl.run.config import RunConfig
-from rl.server.app import create_app
+from rl.server.app import WeightUpdate, create_app
 from rl.server.config import InferenceConfig
-from rl.server.requests import ChatRequest, CompletionRequest, WeightUpdate
 from tests.support.models import build_model
 
 _PROTOCOL = ("__init__", "__len__", "__getitem__")

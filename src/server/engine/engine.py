@@ -14,8 +14,8 @@ import torch
 from ...core.errors import first_line
 from ...core.memory import return_freed_memory
 from ...model.tokenizer import load_tokenizer
+from ...protocol.errors import ApiError
 from ..config import InferenceConfig
-from ..errors import ApiError
 from .generation import Generation
 from .runner import Context, Prediction
 from .sampling import Token, draw_tokens

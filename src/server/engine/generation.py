@@ -1,7 +1,9 @@
 """One completion as it grows: its random numbers, its text, and when it ends."""
 
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
@@ -28,6 +30,8 @@ class SequenceRequest:
     stop: tuple[str, ...] = ()
     continues_text: bool = False
     """The text carries on from the prompt's, so a space at its start is kept."""
+    skip_special_tokens: bool = True
+    """Otherwise they are in the text, and a stop string may hold one."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self._index = index
         self._random = random.Random(order.seed)
-        self._decoder = _Decoder(tokenizer, order.prompt[-_LEAD_TOKENS:] if order.continues_text else ())
+        decode = partial(tokenizer.decode, skip_special_tokens=order.skip_special_tokens)
+        self._decoder = _Decoder(decode, order.prompt[-_LEAD_TOKENS:] if order.continues_text else ())
         self._tokens: list[Token] = []
         self._text = ""
 
@@ -89,8 +94,8 @@ class Generation:
 class _Decoder:
     """Decodes a token at a time. A token's text depends on those before it, and may be half a character."""
 
-    def __init__(self, tokenizer: ChatTokenizer, lead: tuple[int, ...]) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, decode: Callable[[Sequence[int]], str], lead: tuple[int, ...]) -> None:
+        self._decode = decode
         self._lead = [] if self._decode(lead).endswith(_UNFINISHED) else list(lead)
         self._pending: list[int] = []
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from ..errors import ApiError
+from ...protocol.errors import ApiError
 from .generation import Generation, OutputChunk, SequenceRequest
 
 

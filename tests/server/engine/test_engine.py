@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rl.core.errors import UserError
+from rl.protocol.errors import ApiError
 from rl.server.config import InferenceConfig
 from rl.server.engine import batched, layers
 from rl.server.engine.batched import BatchedRunner
@@ -16,7 +17,6 @@ from rl.server.engine.engine import Engine
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
 from rl.server.engine.scheduler import Job
-from rl.server.errors import ApiError
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.runs import wait_for
 

@@ -1,0 +1,99 @@
+"""From the engine's chunks to the parts of a reply, with vLLM's token id fields."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ..model.tokenizer import ChatTokenizer
+from ..protocol.errors import ApiError
+from ..protocol.replies import Delta, Head, Usage
+from ..protocol.requests import ChatRequest, Json
+from ..protocol.responses import Exchange
+from .engine.generation import OutputChunk, SequenceRequest
+from .engine.sampling import Token
+
+
+class Reply:
+    """The answer to one request: either `whole`, or as `events`."""
+
+    def __init__(
+        self, exchange: Exchange, orders: Sequence[SequenceRequest], model: str, tokenizer: ChatTokenizer
+    ) -> None:
+        self.request, self.orders = exchange.request, orders
+        self._writer = exchange.writer(Head(uuid.uuid4().hex, int(time.time()), model))
+        self._decode = cache(lambda token: tokenizer.decode([token], skip_special_tokens=False))
+        self._chat = isinstance(self.request, ChatRequest)
+        self._tokens_sent: Counter[int] = Counter()
+        self._characters_sent: Counter[int] = Counter()
+
+    def whole(self, chunks: Sequence[OutputChunk]) -> str:
+        choices = [self._delta(chunk) for chunk in chunks]
+        return self._writer.whole(choices, self._usage())
+
+    async def events(self, first: OutputChunk, rest: AsyncIterator[OutputChunk]) -> AsyncIterator[str]:
+        yield self._writer.events(self._delta(first))
+        try:
+            async for chunk in rest:
+                yield self._writer.events(self._delta(chunk))
+        except ApiError as error:
+            yield self._writer.failure(error)
+        else:
+            yield self._writer.end(self._usage())
+
+    def _delta(self, chunk: OutputChunk) -> Delta:
+        request, prompt = self.request, self.orders[chunk.index].prompt
+        of_reply: Json = {"weight_version": chunk.weight_version}
+        of_choice: Json = {}
+        if request.alternatives() is not None:
+            of_choice["logprobs"] = self._chat_logprobs(chunk) if self._chat else self._text_logprobs(chunk)
+        if request.return_token_ids:
+            of_choice["token_ids"] = [token.id for token in chunk.tokens]
+            if self._chat and not self._tokens_sent:
+                of_reply["prompt_token_ids"] = prompt
+            elif not self._chat and chunk.index not in self._tokens_sent:
+                of_choice["prompt_token_ids"] = prompt
+        self._tokens_sent[chunk.index] += len(chunk.tokens)
+        said = Delta(chunk.text, finish_reason=chunk.finish_reason)
+        return replace(said, index=chunk.index, choice_fields=of_choice, reply_fields=of_reply)
+
+    def _text_logprobs(self, chunk: OutputChunk) -> Json:
+        texts, offsets = [self._text(token) for token in chunk.tokens], []
+        for text in texts:
+            offsets.append(self._characters_sent[chunk.index])
+            self._characters_sent[chunk.index] += len(text)
+        return {
+            "tokens": texts,
+            "token_logprobs": [token.logprob for token in chunk.tokens],
+            "text_offset": offsets,
+            "top_logprobs": [
+                {self._text(other): other.logprob for other in (*token.alternatives, token)}
+                for token in chunk.tokens
+            ],
+        }
+
+    def _chat_logprobs(self, chunk: OutputChunk) -> Json:
+        def entry(token: Token) -> Json:
+            text = self._text(token)
+            partial = "\N{REPLACEMENT CHARACTER}" in text
+            return {
+                "token": text,
+                "logprob": token.logprob,
+                "bytes": None if partial else list(text.encode()),
+            }
+
+        return {
+            "content": [
+                {**entry(token), "top_logprobs": [entry(other) for other in token.alternatives]}
+                for token in chunk.tokens
+            ]
+        }
+
+    def _text(self, token: Token) -> str:
+        return self._decode(token.id)
+
+    def _usage(self) -> Usage:
+        prompt = sum(len(order.prompt) for order in self.orders[:: self.request.n])
+        return Usage(prompt, self._tokens_sent.total())
