@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from rl.core.records import Group, Origin, Rollout, Trace
 from rl.model.loading import load_model
 from rl.model.weights import write_weights
+from rl.orchestrator.batches.advantages import AdvantageFunction
 from rl.orchestrator.batches.batch import make_batch
 from rl.orchestrator.config import OrchestratorConfig
 from rl.trainer.algorithms import ALGORITHMS
@@ -55,8 +56,8 @@ def main() -> bool:
             theirs = run_trl(start, their_name, options)
             still = {"lr": 0.0, "max_norm": 0.0}
             ours = make_trainer(start, algorithm=algorithm, weights=theirs.folder, optim=still, loss=loss)
-            advantage = ALGORITHMS[algorithm].advantage
-            batch = make_batch(1, groups(start, theirs.sampled), [], {}, OrchestratorConfig(), advantage)
+            advantage = AdvantageFunction(ALGORITHMS[algorithm].advantage)
+            batch = make_batch(1, groups(start, theirs.sampled), [], OrchestratorConfig(), advantage)
             metrics = ours.step(batch.samples, 1)
         errors.append(relative_error(gradient_of(ours.model), theirs.gradient))
         print(

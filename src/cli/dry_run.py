@@ -4,6 +4,7 @@ import sys
 
 from ..buffers.config import BUILT_IN_BUFFERS
 from ..core.errors import UserError
+from ..orchestrator.batches.advantages import AdvantageFunction
 from ..orchestrator.config import UserCallbackConfig
 from ..orchestrator.environments.config import QAArgs, QAConfig
 from ..orchestrator.rewards.config import FunctionReward
@@ -27,7 +28,7 @@ def check_and_print(layers: Layers, *, trust_code: bool) -> None:
 
 
 def _check_files(plan: LaunchPlan) -> None:
-    code = plan.config.orchestrator.user_code()
+    code = plan.config.user_code()
     for setting in texts(plan.config):
         if setting.is_data:
             # Otherwise it may be a name on the hub, or a file of which the run has a copy.
@@ -57,6 +58,12 @@ def _check_plugins(config: RunConfig) -> None:
     for environment in settings.environments:
         if isinstance(environment, QAConfig):
             _check_rewards(environment.args)
+    if config.advantage:
+        AdvantageFunction(config.advantage).check(settings.rollouts_per_example)
+    if config.trainer.user_code():
+        from ..trainer.objectives.loss_function import LossFunction
+
+        LossFunction(config.trainer.loss).check("cpu")
 
 
 def _check_rewards(args: QAArgs) -> None:

@@ -6,7 +6,8 @@ from pydantic import Field, field_validator, model_validator
 
 from ..buffers.config import BUILT_IN_BUFFERS, BufferConfig, SimpleConfig
 from ..core.config import Config
-from ..trainer.config import AdvantageType
+from ..core.functions import built_in_or_own
+from ..trainer.config import BUILT_IN_ADVANTAGES, AdvantageType
 from .clients.config import ClientConfig
 from .environments.config import EnvironmentConfig, ReverseTextConfig
 
@@ -57,6 +58,24 @@ class SamplingConfig(Config):
         return top_p
 
 
+class LengthPenaltyConfig(Config):
+    limit: int | None = Field(
+        None, ge=1, description="The sampled tokens at which the whole coef is lost; max_tokens if unset."
+    )
+    margin: int | None = Field(
+        None,
+        ge=1,
+        description="The penalty begins this many tokens before the limit; a fifth of it if unset.",
+    )
+    coef: float = Field(1.0, gt=0, description="What a rollout of the limit's length loses of its reward.")
+
+    def of(self, tokens: int, max_tokens: int | None) -> float:
+        """What is added to the reward of a rollout with this many sampled tokens."""
+        limit = self.limit or max_tokens or 0
+        margin = self.margin or limit / 5
+        return self.coef * min(limit - margin - tokens, 0) / margin
+
+
 class EarlyStoppingConfig(Config):
     type: Literal["early-stopping"] = Field("early-stopping", description="Stop when a metric stalls.")
     metric: str = Field("eval/reward/mean", description="The key of metrics.jsonl to watch.")
@@ -80,8 +99,13 @@ class OrchestratorConfig(Config):
     schedule: Literal["exact", "streaming"] = Field(
         "exact", description="exact resumes bit for bit; streaming never waits for a slow rollout."
     )
-    advantage_type: AdvantageType | None = Field(
-        None, description="How a group's rewards become advantages. By the algorithm if unset."
+    advantage_type: AdvantageType | str | None = Field(
+        None,
+        description="How a group's rewards become advantages; your own is my_file.py:function. "
+        "By the algorithm if unset.",
+    )
+    length_penalty: LengthPenaltyConfig | None = Field(
+        None, description="Train on lower rewards for long rollouts. This, or any key of it, turns that on."
     )
     mask_truncated_completions: bool = Field(
         False, description="Do not train on completions that were cut off. They stay in the baseline."
@@ -118,7 +142,30 @@ class OrchestratorConfig(Config):
         """The plug-ins that a run with this config would execute."""
         specs = [spec for environment in self.environments for spec in environment.user_code()]
         specs += [callback.type for callback in self.callbacks if isinstance(callback, UserCallbackConfig)]
+        if self.advantage_type and self.advantage_type not in BUILT_IN_ADVANTAGES:
+            specs.append(self.advantage_type)
         return specs if self.buffer.type in BUILT_IN_BUFFERS else [*specs, self.buffer.type]
+
+    @field_validator("advantage_type", mode="before")
+    @classmethod
+    def _names_a_function(cls, name: object) -> object:
+        return built_in_or_own(name, BUILT_IN_ADVANTAGES)
+
+    @model_validator(mode="after")
+    def _penalty_has_room(self) -> Self:
+        if (penalty := self.length_penalty) is None:
+            return self
+        if (limit := penalty.limit or self.sampling.max_tokens) is None:
+            raise ValueError("length_penalty needs its limit, or sampling.max_tokens")
+        if (penalty.margin or 0) > limit:
+            raise ValueError(f"length_penalty.margin ({penalty.margin}) is over its limit ({limit})")
+        if not penalty.of(self.seq_len, limit):
+            raise ValueError(
+                f"length_penalty begins beyond seq_len ({self.seq_len}), so it would never apply"
+            )
+        if self.advantage_type == "maxrl":
+            raise ValueError("length_penalty can make a reward negative, which maxrl cannot take")
+        return self
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

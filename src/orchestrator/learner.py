@@ -15,7 +15,7 @@ import torch
 from ..core.concurrency import JobThread, wait_until_done
 from ..core.disk import files_under, sync, writing
 from ..core.errors import RunError, WriteFailed
-from ..trainer.errors import Diverged, StepCancelled, StepFailed, describe_failure
+from ..trainer.errors import Diverged, LossFailed, StepCancelled, StepFailed, describe_failure
 from ..trainer.handover import HandOver
 from ..trainer.trainer import Trainer
 from .batches.batch import Batch
@@ -97,7 +97,7 @@ class Learner:
             return step.result()
         except StepCancelled:
             return None
-        except Diverged:
+        except (LossFailed, Diverged):
             raise
         except StepFailed as error:
             raise RunError(f"Training failed: {describe_failure(error)}") from error

@@ -12,6 +12,7 @@ from ..core.config import flag_name
 from ..core.errors import UserError
 from ..model.source import ModelSource, adapter_base, is_adapter, read_json_object
 from ..trainer.algorithms import ALGORITHMS
+from ..trainer.config import BUILT_IN_ADVANTAGES
 from .config import LogConfig, RunConfig
 from .dump import saved_table, to_toml
 from .ranks import check_workers
@@ -28,6 +29,7 @@ _SAMPLING_KEYS = (
     "orchestrator.rollouts_per_example",
     "orchestrator.schedule",
     "orchestrator.advantage_type",
+    "orchestrator.length_penalty",
     "orchestrator.mask_truncated_completions",
     "orchestrator.max_failure_rate",
     "orchestrator.keep_scores",
@@ -60,7 +62,7 @@ def check_algorithm(config: RunConfig) -> None:
         if changed := _first_changed(config, key):
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
-    if config.advantage and config.orchestrator.rollouts_per_example == 1:
+    if config.advantage in BUILT_IN_ADVANTAGES and config.orchestrator.rollouts_per_example == 1:
         raise UserError(
             f"--algorithm {config.algorithm} compares the rollouts of one problem, so with one it would "
             "train nothing. Raise --orchestrator.rollouts-per-example, or use --algorithm ppo."

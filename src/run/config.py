@@ -10,7 +10,7 @@ from ..orchestrator.checkpoint.config import CheckpointConfig
 from ..orchestrator.config import OrchestratorConfig
 from ..server.config import EngineConfig
 from ..trainer.algorithms import ALGORITHMS, Algorithm
-from ..trainer.config import AdvantageType, AlgorithmName, TrainerConfig
+from ..trainer.config import AlgorithmName, TrainerConfig
 
 TABLES = ("trainer", "orchestrator", "inference")
 """Each can have a file of its own. Every other top-level key is shared, and may stand in any of them."""
@@ -66,7 +66,7 @@ class RunConfig(Config):
         return ALGORITHMS[self.algorithm]
 
     @property
-    def advantage(self) -> AdvantageType | None:
+    def advantage(self) -> str | None:
         return self.method.advantage and (self.orchestrator.advantage_type or self.method.advantage)
 
     @property
@@ -90,6 +90,10 @@ class RunConfig(Config):
     @property
     def batches_ahead(self) -> int:
         return 0 if self.is_offline else self.async_level
+
+    def user_code(self) -> list[str]:
+        """The plug-ins that a run with this config would execute."""
+        return [*self.orchestrator.user_code(), *self.trainer.user_code()]
 
     @field_validator("output_dir")
     @classmethod

@@ -7,6 +7,19 @@ from typing import Any, Literal
 from .config import AdvantageType, AlgorithmName, PPOConfig, TrainerConfig
 
 
+def loss_reads(config: TrainerConfig, column: str) -> bool:
+    """Whether the user's own loss names a column. Only loading it tells."""
+    if not config.user_code():
+        return False
+    from .objectives.loss_function import LossFunction
+
+    return column in LossFunction(config.loss).columns
+
+
+def _has_kl_or_reads_reference(config: TrainerConfig) -> bool:
+    return bool(config.loss.kl_coef) or loss_reads(config, "reference_logprobs")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
     source: Literal["rollouts", "examples", "scored_examples"]
@@ -19,8 +32,8 @@ class Algorithm:
     """Its loss, as a class in `objectives/`. By name, since reading a config must not load torch."""
     loss_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Keys of `[trainer.loss]` that hold where `norm_type` is unset."""
-    kl_coef: Callable[[TrainerConfig], float] = lambda config: config.loss.kl_coef
-    """The weight of the KL to the starting model, which is kept only if this is not 0."""
+    needs_reference: Callable[[TrainerConfig], bool] = _has_kl_or_reads_reference
+    """Whether the starting model is kept."""
     table: str | None = None
     """The table under `[trainer]` that is its alone."""
     ignores: Mapping[str, str] = field(default_factory=dict)
@@ -54,7 +67,7 @@ ALGORITHMS: Mapping[AlgorithmName, Algorithm] = {
         source="rollouts",
         columns=("sampler_logprobs", "rewards"),
         objective="ppo:PPO",
-        kl_coef=lambda config: (config.ppo or PPOConfig()).kl_coef,
+        needs_reference=lambda config: bool((config.ppo or PPOConfig()).kl_coef),
         table="ppo",
         ignores={
             "orchestrator.advantage_type": "its baseline is the value head",

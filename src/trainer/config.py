@@ -1,17 +1,22 @@
 """The keys of train.toml."""
 
 import math
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
 from ..core.config import Config
 from ..core.errors import UserError
+from ..core.functions import built_in_or_own
 from ..model.adapter_config import LoraConfig
 
 AlgorithmName = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
 
-AdvantageType = Literal["grpo", "drgrpo", "drgrpo-negclipped", "rloo", "opo"]
+AdvantageType = Literal["grpo", "drgrpo", "drgrpo-negclipped", "rloo", "opo", "maxrl"]
+BUILT_IN_ADVANTAGES: tuple[str, ...] = get_args(AdvantageType)
+
+BUILT_IN_LOSSES = ("ratio", "clip", "gspo", "dppo", "sapo")
 
 
 class _OptimizerKeys(Config):
@@ -24,6 +29,7 @@ class AdamWConfig(_OptimizerKeys):
     type: Literal["adamw"] = Field("adamw", description="The optimizer.")
     betas1: float = Field(0.9, ge=0, lt=1, description="The decay of the gradient's running mean.")
     betas2: float = Field(0.999, ge=0, lt=1, description="The decay of the squared gradient's running mean.")
+    eps: float = Field(1e-8, gt=0, description="Added to the root of that mean, by which a step is divided.")
 
 
 class SGDConfig(_OptimizerKeys):
@@ -63,6 +69,11 @@ class _Loss(Config):
     kl_coef: float = Field(0.0, ge=0, description="The weight of the KL penalty to the starting model.")
     entropy_coef: float = Field(0.0, ge=0, description="The weight of the entropy bonus.")
 
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """The keywords that its function gets beside the columns."""
+        return {name: value for name, value in self if name not in ("type", *_Loss.model_fields)}
+
     @model_validator(mode="after")
     def _length_goes_with_constant(self) -> Self:
         if self.norm_type == "constant" and self.norm_length is None:
@@ -94,6 +105,47 @@ class GSPOLossConfig(_ClippedLoss):
     """The clipped objective on one ratio for the whole rollout."""
 
     type: Literal["gspo"] = Field("gspo", description="The policy loss.")
+
+
+class DPPOLossConfig(_Loss):
+    """The policy gradient without the tokens whose probability has already moved far enough."""
+
+    type: Literal["dppo"] = Field("dppo", description="The policy loss.")
+    delta_low: float = Field(0.2, ge=0, le=1, description="How far a token's probability may fall.")
+    delta_high: float = Field(0.2, ge=0, le=1, description="How far a token's probability may rise.")
+    mismatch_coef: float = Field(
+        0.001, ge=0, description="The weight of the squared log-ratio to the sampler."
+    )
+
+
+class SAPOLossConfig(_Loss):
+    """A smooth gate on the ratio, in the place of a clip."""
+
+    type: Literal["sapo"] = Field("sapo", description="The policy loss.")
+    tau_positive: float = Field(1.0, gt=0, description="The gate's steepness under a positive advantage.")
+    tau_negative: float = Field(1.05, gt=0, description="The gate's steepness under any other advantage.")
+
+
+class OwnLossConfig(_Loss):
+    type: str = Field(description="Your own is my_file.py:function.")
+    args: dict[str, Any] = Field(default_factory=dict, description="Further keywords for the function.")
+    tokenwise: bool = Field(
+        False, description="A token's loss depends on no other token, so a call may hold part of a rollout."
+    )
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.args
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _names_a_function(cls, name: object) -> object:
+        return built_in_or_own(name, BUILT_IN_LOSSES)
+
+
+def _loss_kind(table: Any) -> str:
+    name = table.get("type") if isinstance(table, Mapping) else getattr(table, "type", None)
+    return name if name in BUILT_IN_LOSSES else "own"
 
 
 class PPOConfig(Config):
@@ -132,7 +184,15 @@ OptimizerConfig = Annotated[AdamWConfig | SGDConfig, Field(discriminator="type")
 SchedulerConfig = Annotated[
     ConstantSchedulerConfig | LinearSchedulerConfig | CosineSchedulerConfig, Field(discriminator="type")
 ]
-LossConfig = Annotated[RatioLossConfig | ClipLossConfig | GSPOLossConfig, Field(discriminator="type")]
+LossConfig = Annotated[
+    Annotated[RatioLossConfig, Tag("ratio")]
+    | Annotated[ClipLossConfig, Tag("clip")]
+    | Annotated[GSPOLossConfig, Tag("gspo")]
+    | Annotated[DPPOLossConfig, Tag("dppo")]
+    | Annotated[SAPOLossConfig, Tag("sapo")]
+    | Annotated[OwnLossConfig, Tag("own")],
+    Discriminator(_loss_kind),
+]
 
 
 class TrainerConfig(Config):
@@ -171,6 +231,10 @@ class TrainerConfig(Config):
     def pass_tokens(self) -> int:
         """A trainer that no launch has chosen for has a default."""
         return self.micro_batch_tokens or 2048
+
+    def user_code(self) -> list[str]:
+        """The plug-ins that every rank would execute."""
+        return [self.loss.type] if isinstance(self.loss, OwnLossConfig) else []
 
     @field_validator("optim", "scheduler", "loss", mode="before")
     @classmethod

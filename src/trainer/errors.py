@@ -15,6 +15,10 @@ class StepFailed(Exception):
     """The step broke before the optimizer moved, so the step before can still be saved. See `__cause__`."""
 
 
+class LossFailed(RunError):
+    """The user's own loss gave no usable result. Every rank has left the step before the optimizer moved."""
+
+
 class Diverged(RunError):
     """The weights are no use any more, so they must not be saved."""
 

@@ -152,7 +152,7 @@ def _norm(tensors: list[Tensor]) -> float:
 def _build(config: OptimizerConfig, parameters: list[Tensor]) -> torch.optim.Optimizer:
     if config.type == "adamw":
         betas = (config.betas1, config.betas2)
-        return torch.optim.AdamW(parameters, config.lr, betas, weight_decay=config.weight_decay, fused=True)
+        return torch.optim.AdamW(parameters, config.lr, betas, config.eps, config.weight_decay, fused=True)
     return torch.optim.SGD(
         parameters,
         config.lr,

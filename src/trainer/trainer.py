@@ -34,7 +34,7 @@ from .batching.segments import TrainBatch, Windows, segments_of
 from .communicator import ALONE, Communicator
 from .config import AlgorithmName, TrainerConfig, check_schedule, learning_rate
 from .determinism import Determinism
-from .errors import Diverged, StepCancelled, StepFailed
+from .errors import Diverged, LossFailed, StepCancelled, StepFailed
 from .handover import HandOver
 from .model import TrainedModel
 from .objectives.base import Objective
@@ -66,7 +66,10 @@ class Update:
 
     trainable_tokens: int = 0
     sums: Counter[str] = field(default_factory=Counter)
-    """The `loss`, the trained `tokens`, and the objective's metrics over those tokens."""
+    """The `loss`, the trained `tokens`, and the objective's metrics."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How many values each of those metrics has."""
+    fault: str | None = None
     gradient_norm: float = 0.0
     skip_reason: str | None = None
     optimizer_seconds: float = 0.0
@@ -98,7 +101,7 @@ class Trainer:
         self._config, self._max_steps, self._seed = config, max_steps, seed
         self._communicator = communicator
         self._trained = TrainedModel(
-            config, source, seed, communicator, needs_reference=bool(self._algorithm.kl_coef(config))
+            config, source, seed, communicator, needs_reference=self._algorithm.needs_reference(config)
         )
         self.model = self._trained.language_model
         packer = Packer.for_model(
@@ -167,13 +170,19 @@ class Trainer:
             loss.backward()
             sums = {name: values.sum().item() for name, values in result.metrics.items()}
             update.sums.update({"loss": loss.item(), "tokens": len(result.losses), **sums})
+            update.counts.update({name: len(values) for name, values in result.metrics.items()})
+            update.fault = update.fault or result.fault
 
     def optim_step(self, lr: float) -> Update:
         """Apply the gradient, unless it is empty or not finite."""
         update, self._pending = self._pending or Update(), None
-        by_rank, update.sums = self._communicator.all_gather(update.sums), Counter()
-        for sums in by_rank:
+        by_rank = self._communicator.all_gather((update.sums, update.counts, update.fault))
+        update.sums, update.counts = Counter(), Counter()
+        for sums, counts, fault in by_rank:
+            if fault:
+                raise LossFailed(fault)
             update.sums.update(sums)
+            update.counts.update(counts)
         if update.sums["tokens"]:
             update.gradient_norm = self._optimizer.finish_gradient()
         self._end_if_cancelled()
@@ -190,7 +199,7 @@ class Trainer:
         return update
 
     def step(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
-        """Train on `samples`. `StepCancelled` and `StepFailed` leave the trainer as it was."""
+        """Train on `samples`. `StepCancelled`, `StepFailed` and `LossFailed` leave the trainer as it was."""
         batch = TrainBatch.of(segments_of(samples, self._windows, self._algorithm.columns))
         self._note_long_traces(batch)
         return self._train(batch, step)
@@ -232,7 +241,7 @@ class Trainer:
                 if not all(update.skip_reason for update in updates):
                     self.objective.after_update(step)
         except Exception as error:
-            if not self._can_go_back or isinstance(error, StepCancelled):
+            if not self._can_go_back or isinstance(error, StepCancelled | LossFailed):
                 raise
             # The failed pass's activations would otherwise stay in memory while the run saves.
             traceback.clear_frames(error.__traceback__)
@@ -344,7 +353,7 @@ def _summarise(updates: Sequence[Update], of_the_step: dict[str, float]) -> dict
     found = defaultdict(list, {name: [value] for name, value in of_the_step.items()})
     for update in updates:
         sums = update.sums
-        means = {name: total / sums["tokens"] for name, total in sums.items() if name != "tokens"}
+        means = {name: sums[name] / count for name, count in update.counts.items() if count}
         for name, value in {**means, "loss": sums["loss"], "grad_norm": update.gradient_norm}.items():
             found[name].append(value)
     finite = {name: list(filter(math.isfinite, values)) for name, values in found.items()}

@@ -33,6 +33,7 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
     ("trainer.optim.max_norm", "max_grad_norm grad_clip clip_grad", ""),
     ("trainer.optim.betas1", "adam_beta1 optim.betas optim.beta", ""),
     ("trainer.optim.betas2", "adam_beta2", ""),
+    ("trainer.optim.eps", "adam_epsilon optim.epsilon", ""),
     ("trainer.scheduler.type", "lr_scheduler_type warmup_style", ""),
     ("trainer.scheduler.warmup_steps", "lr_warmup_steps", ""),
     ("trainer.scheduler.warmup_steps", "lr_warmup_steps_ratio", "It counts steps."),
@@ -43,6 +44,9 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
     ("trainer.loss.norm_type", "loss_agg_mode", ""),
     ("trainer.loss.epsilon_low", "epsilon clip_ratio_low actor.clip_ratio", "It is for the loss type clip."),
     ("trainer.loss.epsilon_high", "clip_ratio_high", "It is for the loss type clip."),
+    ("trainer.loss.mismatch_coef", "kl_tau", "It is for the loss type dppo."),
+    ("trainer.loss.tau_positive", "sapo_temperature_pos tau_pos", "It is for the loss type sapo."),
+    ("trainer.loss.tau_negative", "sapo_temperature_neg tau_neg", "It is for the loss type sapo."),
     ("trainer.lora", "use_peft model.lora", ""),
     ("trainer.lora.rank", "lora_r lora_rank lora.rank", ""),
     ("trainer.lora.alpha", "lora_alpha lora.alpha", ""),
@@ -62,6 +66,7 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
     ("orchestrator.seq_len", "max_length max_prompt_length", "It limits prompt and completion together."),
     ("orchestrator.advantage_type", "scale_rewards norm_adv_by_std_in_grpo", "With drgrpo, none is scaled."),
     ("orchestrator.advantage_type", "advantage", ""),
+    ("orchestrator.length_penalty", "overlong_buffer overlong_buffer_cfg", ""),
     ("orchestrator.sampling.max_tokens", "max_completion_length max_response_length response_length", ""),
     ("orchestrator.environment", "env", ""),
     (f"{_ARGS}.dataset_name", "train_files", ""),
@@ -98,8 +103,6 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
         "top_k min_p repetition_penalty",
         "Rollouts are drawn from the whole distribution, so leave it out.",
     ),
-    (None, "adam_epsilon optim.epsilon", "AdamW's epsilon is not a setting."),
-    (None, "kl_tau", "No setting weighs the KL to the sampler."),
 ]
 
 

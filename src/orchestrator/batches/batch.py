@@ -1,14 +1,14 @@
 """A released batch: every rollout that it settles, trained or not, and its metrics."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, pstdev, stdev
+from statistics import fmean, pstdev
 from typing import Protocol
 
 from ...core.records import Dropped, Group, Origin, Rollout, Sample
-from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
+from .advantages import AdvantageFunction
 
 TRAINED = "trained"
 REPLAYED = "replayed"
@@ -21,6 +21,12 @@ class Entry:
     advantage: float | None
     status: str
     """`trained`, `replayed` if it is trained again, or why not."""
+    length_penalty: float = 0.0
+    """Kept beside the rollout, whose own reward is all that the buffer and the reward's metrics see."""
+
+    @property
+    def trained_reward(self) -> float | None:
+        return None if self.rollout.reward is None else self.rollout.reward + self.length_penalty
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,23 +44,31 @@ class Batch:
     @property
     def samples(self) -> list[Sample]:
         trained = (entry for entry in self.entries if entry.status in (TRAINED, REPLAYED))
-        return [Sample(entry.rollout, entry.advantage or 0.0) for entry in trained]
+        return [Sample(replace(e.rollout, reward=e.trained_reward), e.advantage or 0.0) for e in trained]
 
 
 def make_batch(
     step: int,
     groups: Sequence[Group],
     dropped: Sequence[Dropped],
-    metrics: Mapping[str, float],
     config: OrchestratorConfig,
-    advantage: AdvantageType | None = "grpo",
+    advantage: AdvantageFunction | None,
     replayed: Sequence[Group] = (),
 ) -> Batch:
-    entries = [entry for group in groups for entry in _released_entries(group, config, advantage)]
+    """Raises `AdvantageFailed`."""
+    entries: list[Entry] = []
+    figures: defaultdict[str, list[float]] = defaultdict(list)
+    for group in groups:
+        own, custom = _released_entries(group, config, advantage)
+        entries += own
+        for name, value in custom.items():
+            figures[name].append(value)
+    if config.length_penalty:
+        figures["reward/length_penalty"] = [e.length_penalty for e in entries if e.rollout.reward is not None]
     entries += [
         replace(entry, status=REPLAYED)
         for group in replayed
-        for entry in _released_entries(group, config, advantage)
+        for entry in _released_entries(group, config, advantage)[0]
         if entry.status == TRAINED
     ]
     entries += [
@@ -70,27 +84,38 @@ def make_batch(
         dropped=dict(Counter(drop.reason for drop in dropped)),
         metrics={
             **_reward_metrics(groups),
+            **{name: sum(values) / len(values) for name, values in figures.items()},
             **_completion_metrics(groups),
             "policy_lag/max": _largest_lag(step, [*groups, *replayed]),
             **{f"rollouts/{status}": count for status, count in sorted(statuses.items())},
-            **metrics,
         },
     )
 
 
-def _released_entries(group: Group, config: OrchestratorConfig, kind: AdvantageType | None) -> list[Entry]:
-    advantage_of = advantage_function(kind, group.rollouts) if kind else lambda reward: None
-    entries = []
-    for rollout in group.rollouts:
-        if rollout.reward is None:
-            entries.append(
-                Entry(group.draw, rollout, None, rollout.error.kind if rollout.error else "no_reward")
-            )
-        else:
-            masked = config.mask_truncated_completions and rollout.finish_reason == "length"
-            advantage = advantage_of(rollout.reward)
-            entries.append(Entry(group.draw, rollout, advantage, "truncated" if masked else TRAINED))
-    return entries
+def _released_entries(
+    group: Group, config: OrchestratorConfig, advantage: AdvantageFunction | None
+) -> tuple[list[Entry], Mapping[str, float]]:
+    """And the advantage function's metrics. Rollouts without a reward stay out of the baseline."""
+    entries = [_entry(group.draw, rollout, config) for rollout in group.rollouts]
+    if advantage is None:
+        return entries, {}
+    scored = {at: entry for at, entry in enumerate(entries) if entry.rollout.reward is not None}
+    rewards = [entry.trained_reward or 0.0 for entry in scored.values()]
+    values, metrics = advantage(
+        rewards, [entry.rollout for entry in scored.values()], group_size=len(entries)
+    )
+    for at, value in zip(scored, values, strict=True):
+        entries[at] = replace(entries[at], advantage=value)
+    return entries, metrics
+
+
+def _entry(draw: int, rollout: Rollout, config: OrchestratorConfig) -> Entry:
+    if rollout.reward is None:
+        return Entry(draw, rollout, None, rollout.error.kind if rollout.error else "no_reward")
+    masked = config.mask_truncated_completions and rollout.finish_reason == "length"
+    penalty = config.length_penalty
+    lost = penalty.of(rollout.sampled_tokens, config.sampling.max_tokens) if penalty else 0.0
+    return Entry(draw, rollout, None, "truncated" if masked else TRAINED, lost)
 
 
 def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
@@ -137,27 +162,3 @@ class BatchSource(Protocol):
 
     def take(self) -> Batch:
         """Remove the first batch, now that it has been trained."""
-
-
-def advantage_function(kind: AdvantageType, group: Sequence[Rollout]) -> Callable[[float], float]:
-    """Maps a reward in `group` to its advantage. Rollouts without a reward stay out of the baseline."""
-    scored = [(rollout.reward, rollout.sampled_tokens) for rollout in group if rollout.reward is not None]
-    rewards = [reward for reward, _ in scored]
-    # Exactly zero: rounding in a mean would make the trainer compute a gradient of nothing.
-    if len(set(rewards)) < 2:
-        return lambda reward: 0.0
-    mean = fmean(rewards)
-    match kind:
-        case "grpo":
-            spread = stdev(rewards) + 1e-4
-            return lambda reward: (reward - mean) / spread
-        case "drgrpo":
-            return lambda reward: reward - mean
-        case "drgrpo-negclipped":
-            return lambda reward: max(reward - mean, 0.0)
-        case "rloo":
-            return lambda reward: (reward - mean) * len(rewards) / (len(rewards) - 1)
-        case "opo":
-            tokens = sum(length for _, length in scored)
-            baseline = sum(reward * length for reward, length in scored) / tokens if tokens else mean
-            return lambda reward: reward - baseline

@@ -11,15 +11,15 @@ from statistics import fmean
 
 from pydantic import TypeAdapter
 
-from ...buffers.base import Buffer
+from ...buffers.base import Buffer, Release
 from ...core.concurrency import gather_or_cancel
 from ...core.errors import RunError
 from ...core.records import Dropped, Group, Origin, Problem, RolloutRequest
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
-from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
 from ..rollouts.sampler import RolloutSampler
+from .advantages import AdvantageFunction
 from .batch import Batch, make_batch
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class Filling:
     draws: int = 0
     dropped: tuple[Dropped, ...] = ()
     rewards: tuple[float, ...] = ()
+    released: Release | None = None
+    """Out of the buffer already, but the user's advantage function has failed on them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +65,16 @@ class BatchQueue:
         *,
         seed: int,
         async_level: int,
-        advantage: AdvantageType | None = "grpo",
+        advantage: str | None = "grpo",
         grader: int | None = None,
     ) -> None:
         self._config = config
         self._buffer = buffer
         self._sampler = sampler
         self._seed = seed
-        self._advantage = advantage
+        self._advantage = AdvantageFunction(advantage) if advantage else None
+        if self._advantage:
+            self._advantage.check(config.rollouts_per_example)
         self._grader = grader
         self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)
@@ -117,7 +121,7 @@ class BatchQueue:
     def _draw_round(self, wanted: int) -> dict[Draw, Problem]:
         allowed = math.ceil(wanted * self._config.buffer.max_draws_factor) - self._filling.draws
         count = min(self._buffer.draws_needed(wanted), allowed)
-        if count <= 0:
+        if count <= 0 or self._filling.released:
             return {}
         problems = self._buffer.sample_problems(count)
         drawn = {Draw(number, problem.id): problem for number, problem in enumerate(problems, self.draws)}
@@ -157,7 +161,7 @@ class BatchQueue:
         self._filling = replace(self._filling, dropped=(*self._filling.dropped, *dropped))
 
     def _release(self, step: int, wanted: int) -> None:
-        release = self._buffer.release(wanted)
+        release = self._filling.released or self._buffer.release(wanted)
         groups, size, filling = release.fresh, len(release.fresh) + len(release.replayed), self._filling
         if not groups:
             # A resume gets a new allowance of draws.
@@ -177,16 +181,14 @@ class BatchQueue:
                 "Batch %d has only %d of %d groups after %d draws (--buffer.max-draws-factor). Dropped: %s.",
                 *(step, size, wanted, filling.draws, _describe(filling.dropped)),
             )
-        metrics: dict[str, float] = {"draws": filling.draws, **self._buffer.take_metrics()}
+        self._filling = replace(filling, released=release)
+        batch = make_batch(step, groups, filling.dropped, self._config, self._advantage, release.replayed)
+        metrics = {**batch.metrics, "draws": filling.draws, **self._buffer.take_metrics()}
         if self._grader:
             metrics["grader/batch"] = self._grader
         if filling.rewards:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
-        self.batches.append(
-            make_batch(
-                step, groups, filling.dropped, metrics, self._config, self._advantage, release.replayed
-            )
-        )
+        self.batches.append(replace(batch, metrics=metrics))
         self._filling = Filling()
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from ...buffers.base import Buffer
 from ...core.records import Origin, Problem
-from ...trainer.config import AdvantageType
 from ..config import OrchestratorConfig
 from ..rollouts.sampler import RolloutSampler
 from .queue import BatchQueue, Draw
@@ -41,7 +40,7 @@ class BatchStream(BatchQueue):
         seed: int,
         async_level: int,
         last_step: int,
-        advantage: AdvantageType | None = "grpo",
+        advantage: str | None = "grpo",
         grader: int | None = None,
     ) -> None:
         super().__init__(
@@ -63,7 +62,7 @@ class BatchStream(BatchQueue):
     async def sample_batch(self, step: int, origin: Origin) -> None:
         wanted, self._step = self._config.groups_per_batch, step
         self._origin, self._oldest = origin, step - 1 - self._max_age
-        while not self._is_full():
+        while not (self._is_full() or self._filling.released):
             self._top_up()
             if not self._flights:
                 break

@@ -117,7 +117,7 @@ def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> di
     needs = {"weights": own * size + trained * 4 if trainer.lora else own * 4}
     updated = trained if trainer.lora else own  # An adapter is whole on every rank.
     needs |= {"gradients": updated * 4, "optimizer": updated * _state_bytes(config)}
-    if config.method.kl_coef(trainer) and not trainer.lora:
+    if config.method.needs_reference(trainer) and not trainer.lora:
         needs["reference"] = own * size
     if config.method.decodes_with_heads:
         needs["heads"] = _q_heads(shape) * (12 + _state_bytes(config))

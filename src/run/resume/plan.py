@@ -79,8 +79,8 @@ def starting_model(plan: LaunchPlan, scratch: Path) -> ModelSource:
     if wanted != saved:
         raise UserError(f"{problem} A resume cannot change the model; start a new run for that.")
     trainer = plan.config.trainer
-    if trainer.lora or plan.config.method.kl_coef(trainer):
-        needs = f"{'LoRA' if trainer.lora else 'The KL penalty'} needs the starting model"
+    if trainer.lora or plan.config.method.needs_reference(trainer):
+        needs = f"{'LoRA' if trainer.lora else 'The loss'} needs the starting model"
         raise UserError(f"{problem} {needs}: put it back, or name its new place.")
     logger.warning("%s This run can do without it, and goes on from the checkpoint alone.", problem)
     return ModelSource(wanted.name, _borrow(resume, scratch / "start"), pin)

@@ -17,7 +17,7 @@ from ...core.plugins import plugin_file, split_spec
 from ..config import RunConfig
 
 MODEL_KEY = "model.name"
-_MAY_NAME_FILES = ("environment", "buffer", "callbacks")
+_MAY_NAME_FILES = ("environment", "buffer", "callbacks", "advantage_type")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def texts(config: RunConfig) -> list[Setting]:
 
 def rewrite(config: RunConfig, change: Callable[[Setting], str]) -> RunConfig:
     """`config`, with `change` applied to each text that may name a file."""
-    code = config.orchestrator.user_code()
+    code = config.user_code()
 
     def visit(value: Any, key: str) -> Any:
         if isinstance(value, BaseModel):
@@ -80,14 +80,15 @@ def rewrite(config: RunConfig, change: Callable[[Setting], str]) -> RunConfig:
     model = config.model.model_copy(update={"name": change(Setting(MODEL_KEY, config.model.name))})
     tables = {name: getattr(config.orchestrator, name) for name in _MAY_NAME_FILES}
     orchestrator = config.orchestrator.model_copy(update=visit(tables, "orchestrator"))
-    return config.model_copy(update={"model": model, "orchestrator": orchestrator})
+    trainer = config.trainer.model_copy(update=visit({"loss": config.trainer.loss}, "trainer"))
+    return config.model_copy(update={"model": model, "orchestrator": orchestrator, "trainer": trainer})
 
 
 def source_file(setting: Setting, config: RunConfig) -> Path | None:
     """The file or folder behind a setting. For a plug-in given as a module, that is the module's file."""
     if setting.exists:
         return setting.path
-    return plugin_file(setting.text) if setting.text in config.orchestrator.user_code() else None
+    return plugin_file(setting.text) if setting.text in config.user_code() else None
 
 
 def digest(path: Path) -> str:

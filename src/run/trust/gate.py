@@ -74,7 +74,7 @@ class Gate:
         """`found` is `written` with each moved file where the checkpoint says that it is."""
         before = {each.place: each for each in demands(written)}
         is_in_place = resume.is_own and own.was_written_in_place(self.root)
-        code = written.orchestrator.user_code()
+        code = written.user_code()
 
         def is_met(demand: Demand) -> bool:
             original = before.get(demand.place, demand)

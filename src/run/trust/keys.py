@@ -27,9 +27,10 @@ _ANY_VALUE = {
     "ckpt": "interval interval_minutes grace timeout keep keep_every keep_best",
     "trainer": "device threads workers dtype deterministic activation_checkpointing micro_batch_tokens "
     "max_seq_len burn_in_len",
-    "trainer.optim": "lr weight_decay max_norm betas1 betas2 momentum nesterov",
+    "trainer.optim": "lr weight_decay max_norm betas1 betas2 eps momentum nesterov",
     "trainer.scheduler": "warmup_steps decay_steps min_lr",
-    "trainer.loss": "norm_type norm_length kl_coef entropy_coef clip_ratio epsilon_low epsilon_high",
+    "trainer.loss": "norm_type norm_length kl_coef entropy_coef clip_ratio epsilon_low epsilon_high "
+    "delta_low delta_high mismatch_coef tau_positive tau_negative",
     "trainer.lora": "rank alpha target_modules",
     "trainer.ppo": "epochs minibatches gamma lam epsilon value_clip value_coef kl_coef kl_target kl_horizon",
     "trainer.ilql": "tau gamma cql_coef lm_coef target_rate target_interval beta top_k",
@@ -39,6 +40,7 @@ _ANY_VALUE = {
     _ARGS: "unit system_prompt prompt_column answer_column task_column info_column reward_timeout "
     "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter",
     REWARD: "name weight pattern",
+    "orchestrator.length_penalty": "limit margin coef",
     "orchestrator.sampling": "temperature max_tokens top_p",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "
     "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity",
@@ -59,9 +61,9 @@ CHOICES = {
     "algorithm": "grpo rloo ppo ilql sft",
     "trainer.optim.type": "adamw sgd",
     "trainer.scheduler.type": "constant linear cosine",
-    "trainer.loss.type": "ratio clip gspo",
+    "trainer.loss.type": "ratio clip gspo dppo sapo",
     "orchestrator.schedule": "exact streaming",
-    "orchestrator.advantage_type": "grpo drgrpo drgrpo-negclipped rloo opo",
+    "orchestrator.advantage_type": "grpo drgrpo drgrpo-negclipped rloo opo maxrl",
     f"{_ENVIRONMENT}.id": "reverse-text qa",
     f"{REWARD}.type": "exact number math similarity regex",
     "orchestrator.buffer.type": "simple online-difficulty difficulty-pool adaptive replay",

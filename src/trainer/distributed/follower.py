@@ -19,7 +19,7 @@ from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot
 from ...model.source import ModelSource, resolve_model
 from ..config import AlgorithmName, TrainerConfig
-from ..errors import Diverged, StepCancelled, StepFailed
+from ..errors import Diverged, LossFailed, StepCancelled, StepFailed
 from ..trainer import Trainer
 from .fsdp import FSDPCommunicator
 from .link import FollowerLink, Message
@@ -88,7 +88,7 @@ class _Follower:
             case "call":
                 method = getattr(Trainer, order["method"])
                 # All ranks come to these together, and rank 0 acts on them.
-                with suppress(StepCancelled, Diverged):
+                with suppress(StepCancelled, LossFailed, Diverged):
                     method(self._trainer, *unpack_arguments(method, order["arguments"]))
                 self._link.tell(done=order["ticket"])
             case "snapshot":

@@ -10,7 +10,7 @@ import torch
 
 from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot, Stateful
-from ..errors import Diverged, StepCancelled, StepFailed
+from ..errors import Diverged, LossFailed, StepCancelled, StepFailed
 from ..trainer import Trainer
 from .follower import Setup
 from .fsdp import FSDPCommunicator
@@ -85,7 +85,7 @@ def _together(link: LeaderLink, call: Callable[[], T]) -> T:
     """Rank 0's part in an order. After an error the ranks are out of step, so all of them stop."""
     try:
         return link.run(call)
-    except (StepCancelled, Diverged):
+    except (StepCancelled, LossFailed, Diverged):
         raise
     except UserError as error:
         link.fail(error)

@@ -18,7 +18,9 @@ from ..config import TrainerConfig
 class TokenLosses:
     losses: Tensor
     metrics: dict[str, Tensor]
-    """Also by token. The step reports their means."""
+    """Any number of values, most often one for each token. The step reports their means."""
+    fault: str | None = None
+    """Why the losses are no use. The ranks stay in step, and end it together before the update."""
 
 
 class Objective:

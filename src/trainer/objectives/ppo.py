@@ -17,7 +17,9 @@ from ..batching.passes import Passes, read_batch
 from ..batching.segments import Segment, TrainBatch
 from ..config import ClipLossConfig, PPOConfig, TrainerConfig
 from .base import Objective, TokenLosses
-from .policy_gradient import MAX_LOG_RATIO, LossInputs, kl_estimate, token_losses
+from .loss_function import LossFunction
+from .losses import MAX_LOG_RATIO
+from .policy_gradient import kl_estimate, with_penalties
 
 _MAX_IMPORTANCE = 4.0
 
@@ -74,6 +76,7 @@ class PPO(Objective):
         self.heads = ValueHead(self._head_sizes()[0]).to(passes.policy.model.device)
         epsilon, entropy_coef = self._config.epsilon, config.loss.entropy_coef
         self._clip = ClipLossConfig(epsilon_low=epsilon, epsilon_high=epsilon, entropy_coef=entropy_coef)
+        self._loss = LossFunction(self._clip)
         self._kl = KLControl(self._config)
         self._metrics: dict[str, float] = {}
         self._rollouts = 0
@@ -97,9 +100,13 @@ class PPO(Objective):
         )
         reading = read_batch(self._passes.policy, batch)
         scores = self._passes.policy.head.score(reading.states, reading.targets)
-        policy = token_losses(
-            self._clip, LossInputs(scores.logprobs, scores.entropies, old_logprobs, advantages)
-        )
+        tokens = {
+            "logprobs": scores.logprobs,
+            "entropies": scores.entropies,
+            "sampler_logprobs": old_logprobs,
+            "advantages": advantages,
+        }
+        policy = with_penalties(self._clip, self._loss(tokens), tokens)
         values = reading.by_token(self.heads(reading.states))
         critic = value_losses(values, old_values, returns, self._config.value_clip)
         metrics = {**policy.metrics, "loss/policy": policy.losses, "loss/value": critic, "value": values}

@@ -1,0 +1,64 @@
+"""Losses and advantages as users write them, mistakes included."""
+
+import torch
+
+
+def softest(logprobs, entropies, reference_logprobs, advantages, scale):
+    """Each token's loss depends on all the others of its rollout, and on their order."""
+    weights = torch.softmax((logprobs - reference_logprobs).cumsum(0) + entropies, 0)
+    metrics = {"length": len(logprobs), "weight": weights}
+    return -scale * weights * (advantages + 0.5) * logprobs, metrics
+
+
+def in_place(logprobs, sampler_logprobs, advantages):
+    sampler_logprobs -= logprobs.detach()
+    return -advantages * logprobs if advantages[0] > 0 else torch.zeros_like(logprobs)
+
+
+def beyond_a_bound(logprobs, sampler_logprobs, advantages):
+    return -advantages * logprobs + ((logprobs - sampler_logprobs).abs() - 2).relu()
+
+
+def breaks_on_four_tokens(logprobs, advantages):
+    return -advantages * logprobs / (len(logprobs) - 4)
+
+
+def averaged(logprobs, advantages):
+    return -(advantages * logprobs).mean()
+
+
+def detached(logprobs, advantages):
+    return -advantages * logprobs.detach()
+
+
+def standardised(logprobs, advantages):
+    return -advantages * logprobs / logprobs.detach().std()
+
+
+def steep(logprobs, sampler_logprobs):
+    return (logprobs - sampler_logprobs).square().sqrt()
+
+
+def misspelt(log_probs):
+    return log_probs
+
+
+def chatty(logprobs):
+    return logprobs, {"remark": "fine"}
+
+
+def shortest_first(rewards, rollouts):
+    lengths = [rollout.sampled_tokens for rollout in rollouts]
+    values = [
+        reward - max(rewards) / 2 - length / 100 for reward, length in zip(rewards, lengths, strict=True)
+    ]
+    return torch.tensor(values), {"longest": max(lengths)}
+
+
+def one_number(rewards):
+    return max(rewards)
+
+
+def z_scores(rewards):
+    values = torch.tensor(rewards)
+    return (values - values.mean()) / values.std()
