@@ -158,9 +158,9 @@ class TiledLinear(Linear):
     def multiply(self, inputs: Tensor, low_rank: LowRank | None) -> Tensor:
         weight = self._parts[0]
         if low_rank is None:
-            return _in_tiles(lambda tile: F.linear(tile, weight, self.bias), inputs)
+            return in_tiles(lambda tile: F.linear(tile, weight, self.bias), inputs)
         plus = low_rank[1](low_rank[0])
-        product = _in_tiles(lambda tile, term: torch.addmm(term, tile, weight.T), inputs, plus)
+        product = in_tiles(lambda tile, term: torch.addmm(term, tile, weight.T), inputs, plus)
         return product if self.bias is None else product.add_(self.bias)
 
 
@@ -180,12 +180,14 @@ def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict
             model.set_submodule(path, swapped[name])
         elif isinstance(module, _ACTIVATIONS):
             if not is_on_gpu:
-                _wrap(module, _in_whole_vectors)
+                _wrap(module, in_whole_vectors)
         elif is_norm(module):
             # On a GPU, the order of a sum within a row depends on the number of rows.
             if is_on_gpu:
-                _wrap(module, _in_tiles)
-        elif not isinstance(module, nn.Embedding) and any(w.ndim > 1 for w in module.parameters(False)):
+                _wrap(module, in_tiles)
+        elif not isinstance(module, nn.Embedding | nn.Conv1d) and any(
+            w.ndim > 1 for w in module.parameters(False)
+        ):
             # Such as experts, whose row counts vary in more ways than one trial can show.
             raise NotImplementedError(f"{path} multiplies by a matrix of its own")
     return swapped
@@ -219,7 +221,7 @@ def _wrap(module: nn.Module, call: Callable[[Callable[[Tensor], Tensor], Tensor]
     module.forward = lambda inputs: call(forward, inputs)
 
 
-def _in_tiles(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+def in_tiles(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     size, shape = 128 if inputs[0].is_cuda else 16, inputs[0].shape[:-1]
     parts = zip(*(each.flatten(0, -2).split(size) for each in inputs), strict=True)
     # Each tile is a new tensor, because kernels are also chosen by alignment.
@@ -227,7 +229,7 @@ def _in_tiles(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return torch.cat(tiles)[: shape.numel()].view(*shape, -1)
 
 
-def _in_whole_vectors(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+def in_whole_vectors(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Pad so that no thread is left with a tail, which a scalar loop would round differently."""
     count, threads = inputs.numel(), torch.get_num_threads()
     stride = _VECTOR * threads
