@@ -19,6 +19,7 @@ from rl.buffers.factory import build_buffer
 from rl.cli.settings.resolve import resolve_settings
 from rl.core.concurrency import call_and_wait
 from rl.core.records import Origin
+from rl.model.devices import cpu_has_bfloat16
 from rl.orchestrator.environments.task import load_task
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "reverse_text"
@@ -93,7 +94,8 @@ def fastest_trl(args: Sequence[str]) -> TrlSettings:
         return run_trl(args, trl, bool).rows[0]["time/step"]
 
     print("Finding TRL's fastest settings.", flush=True)
-    best = min((TrlSettings(bf16, 8) for bf16 in (True, False)), key=seconds)
+    # Without the instructions, bfloat16 products are at least three times slower.
+    best = min((TrlSettings(bf16, 8) for bf16 in {cpu_has_bfloat16(), False}), key=seconds)
     best = min(best, replace(best, rollouts_a_pass=32), key=seconds)
     print(f"They are {best}.", flush=True)
     return best

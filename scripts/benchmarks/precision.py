@@ -1,13 +1,19 @@
 """The steps that the shipped config takes to its reward, in bfloat16 and in float32."""
 
+import os
+from pathlib import Path
 from statistics import fmean
 
 from benchmarks._duel import REVERSE_TEXT, run_ours
 from benchmarks._figures import meets
 from benchmarks.reverse_text import MOST_STEPS, SEEDS, has_learned
 
+from rl.model.devices import cpu_has_bfloat16
+
 
 def main() -> bool:
+    if not cpu_has_bfloat16():
+        os.environ["PYTHONPATH"] = str(Path(__file__).with_name("_wide_products"))
     steps = {}
     for dtype in ("bfloat16", "float32"):
         print(dtype, flush=True)
