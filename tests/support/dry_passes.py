@@ -18,15 +18,18 @@ from rl.server.engine.layers import Linear
 from rl.server.engine.prefixes import BLOCK_SIZE, Block, Node
 from tests.support.interpreter import Recording
 
-_MATRIX = ("grid", "INPUTS", "OUTPUTS")
+_MATRIX = ("grid", "INPUTS", "OUTPUTS", "PAIRS_A_ROW")
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-# Name: architecture, layers, vocabulary, and the sizes above.
+# Name: architecture, layers, vocabulary, and the sizes above. Those of the experts are the configs' defaults.
 MODELS = {
     "Llama 3.1 8B": ("llama", 32, 128256, 4096, 14336, 32, 8, 128),
     "Qwen2.5 0.5B": ("qwen2", 24, 151936, 896, 4864, 14, 2, 64),
     "Qwen3 4B": ("qwen3", 36, 151936, 2560, 9728, 32, 8, 128),
     "Gemma 2 9B": ("gemma2", 42, 256000, 3584, 14336, 16, 8, 256),
     "Phi-3 mini": ("phi3", 32, 32064, 3072, 8192, 32, 32, 96),
+    "Qwen3 30B-A3B": ("qwen3_moe", 48, 151936, 2048, 6144, 32, 4, 128),
+    "gpt-oss-120b": ("gpt_oss", 36, 201088, 2880, 2880, 64, 8, 64),
+    "GLM-4.5-Air": ("glm4_moe", 46, 151552, 4096, 10944, 96, 8, 128),
 }
 
 
@@ -70,7 +73,7 @@ def captured_calls(model, nodes):
     return recordings[1].calls
 
 
-def compile_kernels(name, dtype, capability):
+def compile_kernels(name, dtype, capability, only=None):
     """Through Triton's own launcher, so that the arguments are specialised as they would be on the GPU."""
     driver = mock.Mock(get_current_device=lambda: capability)
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
@@ -78,7 +81,7 @@ def compile_kernels(name, dtype, capability):
     model, built = build(name, dtype, layers=2, rank=8), {}
     for rows in (32, 512):
         for call in captured_calls(model, decoding([70] * rows)):
-            if isinstance(call.args[0], triton.JITFunction):
+            if isinstance(call.args[0], triton.JITFunction) and (not only or call.args[0].__name__ in only):
                 # Of the products that differ only in the size of their matrix, one stands for all.
                 options = [value for key, value in call.keywords.items() if key not in _MATRIX]
                 if (kind := (call.args[0], *options)) not in built:
@@ -87,8 +90,8 @@ def compile_kernels(name, dtype, capability):
 
 
 if __name__ == "__main__":
-    for name, dtype, capability in json.loads(sys.argv[1]):
-        for kernel in compile_kernels(name, getattr(torch, dtype), capability):
+    for name, dtype, *options in json.loads(sys.argv[1]):
+        for kernel in compile_kernels(name, getattr(torch, dtype), *options):
             facts = {"model": name, "dtype": dtype, "kernel": kernel.name, "size": len(kernel.asm["cubin"])}
             uses = [word for word in ("wgmma", "tf32", "cp.async", "atom.") if word in kernel.asm["ptx"]]
             print(json.dumps({**facts, "shared": kernel.metadata.shared, "uses": uses}))

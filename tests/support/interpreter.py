@@ -12,7 +12,10 @@ from triton.runtime import interpreter
 from rl.server.engine import engine, sampling, startup
 from rl.server.engine.cuda import kernels, model
 
-KERNELS = (kernels.product, kernels.norm, kernels.write_cache, kernels.attention)
+KERNELS = (
+    *(kernels.product, kernels.norm, kernels.write_cache, kernels.attention),
+    *(kernels.group_pairs, kernels.expert_product, kernels.mix_pairs),
+)
 
 
 def emulate_gpu(monkeypatch):
@@ -27,16 +30,17 @@ def emulate_gpu(monkeypatch):
 def teach_bfloat16(monkeypatch):
     """The interpreter multiplies bfloat16's bits as integers, and truncates where a GPU rounds."""
     builder = interpreter.InterpreterBuilder
-    dot, convert = builder.create_dot, interpreter._convert_float
+    convert = interpreter._convert_float
 
     def widen(bits):
         return (bits.astype(np.uint32) << 16).view(np.float32)
 
     def create_dot(self, left, right, total, *options):
-        if left.dtype.scalar != tl.bfloat16:
-            return dot(self, left, right, total, *options)
-        # In float64, so that numpy's choice of kernel for a tile's shape does not show.
-        product = widen(left.data).astype(np.float64) @ widen(right.data)
+        left, right = (
+            widen(each.data) if each.dtype.scalar == tl.bfloat16 else each.data for each in (left, right)
+        )
+        # In float64, since numpy's order of adding depends on a tile's shape, and on a row's place in it.
+        product = left.astype(np.float64) @ right
         return interpreter.TensorHandle(product.astype(np.float32) + total.data, tl.float32)
 
     def convert_float(data, source, target, rounding):

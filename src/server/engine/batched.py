@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from ...model.loading import quiet_transformers
 from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
 from .decoder import fuse_decoder_layers
+from .experts import swap_experts
 from .layers import Linear, make_invariant
 from .prefixes import Fork, Node, PrefixTree
 from .runner import Context, Prediction
@@ -33,7 +34,7 @@ class BlockModel:
 
     def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
         is_rounded = model.dtype == torch.bfloat16
-        linears = make_invariant(model)
+        linears = swap_experts(model) | make_invariant(model)
         if is_rounded:
             fuse_decoder_layers(model)
         return linears

@@ -64,8 +64,8 @@ class Linear(nn.Module):
         raise NotImplementedError
 
     def _like(self, weight: Tensor) -> "Linear":
-        layer = _holding(weight.to(self._device, self._dtype, copy=True))
-        return _linear_for(layer) if isinstance(self, PackedLinear) else type(self)(layer)
+        layer = holding(weight.to(self._device, self._dtype, copy=True))
+        return linear_for(layer) if isinstance(self, PackedLinear) else type(self)(layer)
 
     def _oriented(self, weight: Tensor) -> Tensor:
         return weight.T if self._transposed else weight
@@ -130,7 +130,7 @@ class PackedLinear(Linear):
         rows, weight = (torch.randn(size, width, generator=generator) for size in (self.max_rows, outputs))
         first, second = torch.randperm(width, generator=generator)[: width // 2 * 2].view(2, -1)
         rows[:, second], weight[:, second] = -rows[:, first], weight[:, first]
-        rows, trial = rows.to(self._dtype), PackedLinear(_holding(weight.to(self._dtype)))
+        rows, trial = rows.to(self._dtype), PackedLinear(holding(weight.to(self._dtype)))
         together, counts = trial(rows), [count for count in (1, 2, 5, 17, 70) if count < self.max_rows]
         return all(torch.equal(trial(rows[-count:]), together[-count:]) for count in counts)
 
@@ -176,7 +176,7 @@ def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict
             name = names[id(module.weight)]
             if name in swapped:
                 raise NotImplementedError("two of its linear layers share a weight")
-            swapped[name] = linear(module) if linear else _linear_for(module)
+            swapped[name] = linear(module) if linear else linear_for(module)
             model.set_submodule(path, swapped[name])
         elif isinstance(module, _ACTIVATIONS):
             if not is_on_gpu:
@@ -185,10 +185,10 @@ def make_invariant(model: nn.Module, linear: type[Linear] | None = None) -> dict
             # On a GPU, the order of a sum within a row depends on the number of rows.
             if is_on_gpu:
                 _wrap(module, in_tiles)
-        elif not isinstance(module, nn.Embedding | nn.Conv1d) and any(
-            w.ndim > 1 for w in module.parameters(False)
-        ):
-            # Such as experts, whose row counts vary in more ways than one trial can show.
+        elif isinstance(module, nn.Embedding | nn.Conv1d) or "forward" in vars(module):
+            continue  # A convolution is left to the recurrent layers, and experts have been swapped already.
+        elif any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+            # Its row counts may vary in more ways than one trial can show.
             raise NotImplementedError(f"{path} multiplies by a matrix of its own")
     return swapped
 
@@ -197,13 +197,13 @@ def is_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Norm")
 
 
-def _holding(weight: Tensor) -> nn.Linear:
+def holding(weight: Tensor) -> nn.Linear:
     layer = nn.Linear(1, 1, bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     return layer
 
 
-def _linear_for(layer: nn.Linear | Conv1D) -> Linear:
+def linear_for(layer: nn.Linear | Conv1D) -> Linear:
     kind = (type(layer), layer.weight.shape, layer.weight.dtype, torch.get_num_threads())
     if layer.weight.is_cpu and _packable.get(kind, True):
         try:

@@ -44,7 +44,7 @@ MODELS = {
         {**LLAMA, "rope_parameters": LONG_ROPE, "original_max_position_embeddings": 64},
         False,
     ),
-    "experts": ("mixtral", {**LLAMA, "num_local_experts": 4}, False),
+    "experts": ("mixtral", {**LLAMA, "num_local_experts": 4}, True),
 }
 
 

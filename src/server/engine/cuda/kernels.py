@@ -14,15 +14,16 @@ OPTIONS = {"enable_fp_fusion": False}
 @triton.jit
 def _add_product(
     total, inputs, weight, rows, row_count, columns,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STEP: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STEP: tl.constexpr, TRANSPOSED: tl.constexpr = False,
 ):  # fmt: skip
     inner = tl.arange(0, STEP)
     left = inputs + rows[:, None] * INPUTS + inner[None, :]
-    right = weight + columns[None, :] * INPUTS + inner[:, None]
+    STRIDE: tl.constexpr = OUTPUTS if TRANSPOSED else 1
+    right = weight + columns[None, :] * (1 if TRANSPOSED else INPUTS) + inner[:, None] * STRIDE
     for start in range(0, INPUTS, STEP):
         inside = inner < INPUTS - start
         states = tl.load(left + start, (rows[:, None] < row_count) & inside[None, :], 0.0)
-        weights = tl.load(right + start, (columns[None, :] < OUTPUTS) & inside[:, None], 0.0)
+        weights = tl.load(right + start * STRIDE, (columns[None, :] < OUTPUTS) & inside[:, None], 0.0)
         total = tl.dot(states.to(weights.dtype), weights, total, input_precision="ieee")
     return total
 
@@ -44,6 +45,73 @@ def product(
         total += tl.load(bias + columns, columns < OUTPUTS, 0.0).to(tl.float32)[None, :]
     inside = (rows[:, None] < row_count) & (columns[None, :] < OUTPUTS)
     tl.store(output + rows[:, None] * OUTPUTS + columns[None, :], total, inside)
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def group_pairs(order, counts, chosen, pair_count, STEP: tl.constexpr):
+    """A pair is a token with one of its choices. One program lists an expert's, after earlier experts'."""
+    expert, steps = tl.program_id(0), tl.arange(0, STEP)
+    first = 0
+    for start in range(0, pair_count, STEP):
+        owners = tl.load(chosen + start + steps, start + steps < pair_count, expert + 1)
+        first += tl.sum((owners < expert).to(tl.int32))
+    end = first
+    for start in range(0, pair_count, STEP):
+        owners = tl.load(chosen + start + steps, start + steps < pair_count, expert + 1)
+        is_own = (owners == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(is_own, 0) - 1, start + steps, is_own == 1)
+        end += tl.sum(is_own)
+    tl.store(counts + expert, end - first)
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def expert_product(
+    output, inputs, weights, biases, order, counts, pair_count,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PAIRS_A_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr, EXPERT_COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """For each pair, its row of `inputs` times its expert's matrix.
+
+    Each expert's pairs fill tiles of their own. The grid has room for any routing, and spare programs end.
+    """
+    tile, experts = tl.program_id(0), tl.arange(0, EXPERT_COLUMNS)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = (sizes + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int64))
+    if expert < EXPERTS:
+        places = (tile - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+        listed = order + tl.sum(tl.where(is_earlier, sizes, 0)) + places
+        pairs = tl.load(listed, places < tl.load(counts + expert), pair_count).to(tl.int64)
+        columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+        total = _add_product(
+            tl.zeros((ROWS, COLUMNS), tl.float32), inputs, weights + expert * (OUTPUTS * INPUTS),
+            pairs // PAIRS_A_ROW, pair_count // PAIRS_A_ROW, columns, OUTPUTS, INPUTS, STEP, TRANSPOSED,
+        )  # fmt: skip
+        if biases is not None:
+            total += tl.load(biases + expert * OUTPUTS + columns, columns < OUTPUTS, 0.0).to(tl.float32)[
+                None, :
+            ]
+        inside = (pairs[:, None] < pair_count) & (columns[None, :] < OUTPUTS)
+        tl.store(output + pairs[:, None] * OUTPUTS + columns[None, :], total, inside)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def mix_pairs(
+    output, inputs, shares, row_count,
+    WIDTH: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Each token's weighted sum of its pairs' rows, in the order of its choices."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < row_count) & (columns < WIDTH)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        pairs = rows * CHOICES + choice
+        share = tl.load(shares + pairs, rows < row_count, 0.0).to(tl.float32)
+        total += share * tl.load(inputs + pairs * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(output + rows * WIDTH + columns, total, inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])

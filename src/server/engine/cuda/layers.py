@@ -41,19 +41,22 @@ def multiply(
     count = inputs.numel() // width
     output = inputs.new_empty(*inputs.shape[:-1], outputs, dtype=dtype or weight.dtype)
     low_inputs, low_weight = low_rank or (None, None)
-    # Only the step could change the order of a sum. Few rows need narrow tiles, to keep the GPU busy.
-    if weight.dtype == torch.float32:
-        rows, columns, step, warps, stages = 32, 64, 32, 4, 3
-    elif count < _MANY_ROWS:
-        rows, columns, step, warps, stages = 64, 32, 64, 4, 6
-    else:
-        rows, columns, step, warps, stages = 128, 128, 64, 8, 3
-    kernels.product[cdiv(count, rows), cdiv(outputs, columns)](
+    tile = tile_for(count, weight.dtype)
+    kernels.product[cdiv(count, tile["ROWS"]), cdiv(outputs, tile["COLUMNS"])](
         output, inputs.contiguous(), weight, bias, low_inputs, low_weight, count,
         OUTPUTS=outputs, INPUTS=width, RANK=0 if low_weight is None else low_weight.shape[1],
-        ROWS=rows, COLUMNS=columns, STEP=step, num_warps=warps, num_stages=stages, **kernels.OPTIONS,
+        **tile, **kernels.OPTIONS,
     )  # fmt: skip
     return output
+
+
+def tile_for(count: int, dtype: torch.dtype) -> dict[str, int]:
+    """Only the step could change the order of a sum. Few rows need narrow tiles, to keep the GPU busy."""
+    if dtype == torch.float32:
+        return {"ROWS": 32, "COLUMNS": 64, "STEP": 32, "num_warps": 4, "num_stages": 3}
+    if count < _MANY_ROWS:
+        return {"ROWS": 64, "COLUMNS": 32, "STEP": 64, "num_warps": 4, "num_stages": 6}
+    return {"ROWS": 128, "COLUMNS": 128, "STEP": 64, "num_warps": 8, "num_stages": 3}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ..batched import BlockModel
 from ..layers import Linear
 from ..prefixes import BLOCK_SIZE, Fork, Node
 from .attention import AttentionTrial, PagedPass, PagedStore
+from .experts import use_expert_kernels
 from .layers import KernelLinear, use_kernels
 from .layout import PassLayout, pack
 
@@ -79,6 +80,7 @@ class GraphModel(BlockModel):
             head.output_dtype = torch.float32
 
     def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
+        use_expert_kernels(model)
         return use_kernels(model)
 
     def new_store(self, blocks: int) -> BlockStore:

@@ -14,7 +14,6 @@ from rl.server.engine.cuda.model import GraphModel
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
 from tests.server.engine.test_engine import (
-    LLAMA,
     assert_matches_forward_pass,
     build,
     prompt,
@@ -155,7 +154,7 @@ def test_the_server_says_why_the_kernels_failed_and_goes_on_without(tmp_path, mo
 
 
 def test_a_model_that_cannot_be_batched_is_sampled_plainly(tmp_path):
-    path = build_model(tmp_path, "mixtral", **LLAMA, num_local_experts=4)
+    path = build_model(tmp_path, "bloom")
     with start(path, **SMALL) as engine:
         assert not isinstance(engine.model.runner, BatchedRunner)
         assert_matches_forward_pass(path, ORDERS, sample(engine, ORDERS))
