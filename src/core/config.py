@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 
 class Config(BaseModel):
@@ -14,6 +14,9 @@ class Config(BaseModel):
 class ModelConfig(Config):
     name: str = Field(min_length=1, description="A Hugging Face model name, or a model folder.")
     revision: str | None = Field(None, description="The branch, tag or commit of a model on the hub.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        {}, description="Keywords for the model's chat template, such as { enable_thinking = false }."
+    )
 
 
 def flag_name(key: Sequence[str]) -> str:

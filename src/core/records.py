@@ -48,6 +48,9 @@ class RolloutRequest:
     """How many steps precede the one that it is drawn for. In an evaluation, the step that is evaluated."""
     top_p: float = 1.0
     """For evaluation only: a cut-off distribution is not the one that is trained."""
+    stop: tuple[str, ...] = ()
+    """Each of these ends a turn."""
+    is_training: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +61,8 @@ class Completion:
     logprobs: tuple[float, ...]
     text: str
     finish_reason: FinishReason
+    reasoning: str | None = None
+    """From a chat endpoint that returns it apart from the text."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -73,8 +73,8 @@ class Builder:
     async def build(self, record: LaunchRecord) -> Orchestrator:
         config, settings = self.plan.config, self.plan.config.orchestrator
         callbacks = Callbacks(settings.callbacks, record.grader)
-        task, tokenizer = self._task(record), load_tokenizer(self.source.path)
-        tokenizer.today = record.date
+        task = self._task(record)
+        tokenizer = load_tokenizer(self.source.path, config.model.chat_template_kwargs, record.date)
         origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
         data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)

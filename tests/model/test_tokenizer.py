@@ -27,8 +27,10 @@ def test_a_model_without_a_template_gets_plain_text(folder):
     (folder / "chat_template.jinja").unlink()
     tokenizer = ChatTokenizer.load(folder)
     assert tokenizer.render_chat(MESSAGES) == "User: Hi é\n\nAssistant:"
-    with pytest.raises(UserError, match="tools"):
-        tokenizer.render_chat(MESSAGES, tools=[{"type": "function"}])
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert tokenizer.render_chat(MESSAGES, tools=tools).startswith(
+        'User: You can use these tools:\n{"name": "f"}'
+    )
 
 
 def test_a_templates_refusal_is_passed_on(folder):
@@ -66,6 +68,6 @@ def test_a_pinned_date_is_printed_as_strftime_would_and_the_rest_is_untouched(ti
         f"  {{% if strftime_now is defined %}}\n[{{{{ strftime_now('{pattern}') + '!' }}}}]{{% endif %}}"
     )
     (folder / "chat_template.jinja").write_text(template)
-    tokenizer = ChatTokenizer.load(folder)
-    tokenizer.today = datetime.date(2021, 3, 4)
-    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == f"[{tokenizer.today:{pattern}}!]"
+    today = datetime.date(2021, 3, 4)
+    tokenizer = ChatTokenizer.load(folder, today=today)
+    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == f"[{today:{pattern}}!]"

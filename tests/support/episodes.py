@@ -28,7 +28,7 @@ class ScriptedModel:
         self.script = script
         self.calls = []
 
-    async def complete(self, prompt_ids, *, seed, temperature, max_tokens, top_p):
+    async def complete(self, prompt_ids, *, seed, temperature, max_tokens, top_p, stop):
         self.calls.append({"prompt_ids": tuple(prompt_ids), "seed": seed, "max_tokens": max_tokens})
         turn = self.script(self.tokenizer.decode(prompt_ids, skip_special_tokens=False), seed)
         if asyncio.iscoroutine(turn):

@@ -2,43 +2,32 @@
 
 import asyncio
 import copy
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from ...core.errors import UserError
 from ...core.plugins import describe_error
-from ...core.records import Completion, Message, RolloutRequest, Trace
+from ...core.records import Message, Problem, Trace
 from ...data.chats import without_weight
+from ...model.chat.targets import Target, Unwritable, is_as_sampled, rendered_target, sampled_target
+from ...model.chat.template import Tools
+from ...model.chat.turns import Turn
 from ...model.tokenizer import ChatTokenizer
 from ..clients.connection import NoRoom
 from ..environments.base import Environment, Episode
 from ..environments.players import player_for
 from ..environments.task import EnvironmentSet
-from ..rollouts.dialogue import Template, TokenDialogue, ToolSchemas
+from ..rollouts.dialogue import Transcript
 from .examples import Example
 
 logger = logging.getLogger(__name__)
 
-_REASONING_KEYS = {"reasoning_content", "reasoning", "thinking"}
-
 
 class Unusable(Exception):
     """An example cannot be trained. The message is the reason that it is counted under."""
-
-
-class _Script:
-    """Takes the server's place, and says what it is told to."""
-
-    def __init__(self) -> None:
-        self.next_turn = Completion((), (), "", "stop")
-
-    async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
-    ) -> Completion:
-        if len(self.next_turn.token_ids) > max_tokens:
-            raise NoRoom
-        return self.next_turn
 
 
 class ExampleEncoder:
@@ -46,50 +35,68 @@ class ExampleEncoder:
         self, task: EnvironmentSet, tokenizer: ChatTokenizer, *, seq_len: int, timeout: float
     ) -> None:
         self._task, self._seq_len, self._timeout = task, seq_len, timeout
-        self._template = Template(tokenizer)
-        self._end = _end_of_turn(tokenizer)
+        self._chat = tokenizer.chat
         self._as_written = player_for(Environment())
         self._noted_reasoning = False
 
     async def encode(self, example: Example) -> tuple[Trace, ...]:
         """One trace, unless the template rewrites earlier turns. Raises `Unusable`: nothing is cut to fit."""
-        messages, tools = await self._opening(example)
-        turns = example.completion
-        if isinstance(turns, str):
-            turns = [{"role": "assistant", "content": turns}]
-        script = _Script()
-        dialogue = TokenDialogue(RolloutRequest(example.problem), script, self._template, self._seq_len)
-        for turn in turns:
-            if turn["role"] == "assistant" and turn.get("weight", 1):
-                self._check_fields(turn)
-                ends = not (example.is_cut_off and turn is turns[-1])
-                ids = (*self._template.encode(turn["content"]), *(self._end if ends else ()))
-                if not ids:
-                    raise Unusable("empty")
-                script.next_turn = Completion(ids, (0.0,) * len(ids), turn["content"], "length")
-                try:
-                    await dialogue.reply(messages, tools)
-                except NoRoom:
-                    raise Unusable("longer than seq_len") from None
-            messages.append(without_weight(turn))
-        if not dialogue.traces:
+        history, tools = await self._opening(example)
+        try:
+            traces = self._traces(example, history, tools or _tools_of(example.problem))
+        except Unwritable as reason:
+            raise Unusable(str(reason)) from None
+        except UserError as error:
+            raise UserError(f"Problem {example.problem.id}: {error}") from None
+        if not traces:
             raise Unusable("whose answers all have weight 0")
-        return dialogue.traces
+        return traces
 
-    def _check_fields(self, turn: Message) -> None:
-        """Only a turn's content is trained."""
-        if turn.get("tool_calls"):
-            raise Unusable("with tool_calls, which are trained only if written out in the content instead")
-        if not self._noted_reasoning and (keys := sorted(key for key in _REASONING_KEYS if turn.get(key))):
+    def _traces(self, example: Example, history: list[Message], tools: Tools) -> tuple[Trace, ...]:
+        chat, messages, transcript = self._chat, example.completion, Transcript()
+        if isinstance(messages, str):
+            messages = [{"role": "assistant", "content": messages}]
+        for given in messages:
+            message, is_last = without_weight(given), given is messages[-1]
+            if message["role"] == "assistant" and given.get("weight", 1):
+                text, ends = message["content"], not (example.is_cut_off and is_last)
+                if example.problem.raw_prompt:
+                    prompt = "".join(each["content"] for each in history)
+                    target = sampled_target(chat, prompt, text, ends=ends)
+                    turn = chat.read(prompt, target.token_ids)
+                elif example.is_sampled or not ends or is_as_sampled(chat, text):
+                    target = sampled_target(chat, chat.render(history, tools), text, ends=ends, tools=tools)
+                    turn = chat.read(target.prompt, target.token_ids, tools)
+                    message = chat.message(turn)
+                else:
+                    target = rendered_target(chat, history, message, tools)
+                    turn = chat.read(target.prompt, target.token_ids, tools)
+                transcript = self._extended(transcript, target, turn)
+            history.append(message)
+        return transcript.traces
+
+    def _extended(self, transcript: Transcript, target: Target, turn: Turn) -> Transcript:
+        if target.loses_reasoning and not self._noted_reasoning:
             self._noted_reasoning = True
-            logger.warning("A message's %s is not trained. To train it, write it into the content.", keys[0])
+            logger.warning(
+                "The chat template writes no reasoning here, so reasoning_content is not trained. "
+                "To train it, write it into the content."
+            )
+        *earlier, context = transcript.prompted(self._chat, target.prompt).traces
+        kept = len(context.token_ids) - target.overlap
+        if not target.token_ids or kept < 1:
+            raise Unusable("empty")
+        if kept + len(target.token_ids) > self._seq_len:
+            raise Unusable("longer than seq_len")
+        context = Trace(context.token_ids[:kept], context.trainable[:kept], context.logprobs[:kept])
+        return replace(transcript, traces=(*earlier, context)).answered(turn, (0.0,) * len(target.token_ids))
 
-    async def _opening(self, example: Example) -> tuple[list[Message], ToolSchemas]:
+    async def _opening(self, example: Example) -> tuple[list[Message], Tools]:
         """What the model would see at its first turn."""
         episode = Episode(copy.deepcopy(example.problem))
-        seen: list[tuple[list[Message], ToolSchemas]] = []
+        seen: list[tuple[list[Message], Tools]] = []
 
-        async def look(tools: ToolSchemas) -> bool:
+        async def look(tools: Tools) -> bool:
             seen.append((list(episode.messages), tools))
             raise NoRoom
 
@@ -105,10 +112,15 @@ class ExampleEncoder:
             ) from error
 
 
-def _end_of_turn(tokenizer: ChatTokenizer) -> tuple[int, ...]:
-    """Of a model's end tokens, the one that its template closes an answer with."""
-    question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
-    opening = tokenizer.encode_chat([question], add_generation_prompt=False)
-    closing = tokenizer.encode_chat([question, answer], add_generation_prompt=False)[len(opening) :]
-    ends = [token for token in closing if token in tokenizer.end_token_ids]
-    return tuple(ends or sorted(tokenizer.end_token_ids))[:1]
+def _tools_of(problem: Problem) -> Tools:
+    """The row's `tools`, if they are schemas. A column of that name may also hold something else."""
+    tools = problem.info.get("tools")
+    if isinstance(tools, str):
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
+        return ()
+    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    functions = (schema["function"] for schema in schemas)
+    is_valid = all(isinstance(each, Mapping) and each.keys() > {"name"} for each in functions)
+    return schemas if is_valid else ()

@@ -41,6 +41,8 @@ class Example:
     """The answer, or all that follows the opening messages."""
     reward: float | None = None
     is_cut_off: bool = False
+    is_sampled: bool = False
+    """Whether its turns are the text that a model sampled, which a template need not write."""
 
 
 class ExampleReader:
@@ -110,7 +112,7 @@ class ExampleReader:
                 if is_log and known and isinstance(completion, str) and self._has_turns(known):
                     completion = _turns(completion)
                 is_cut_off = row.get("finish_reason") == "length"
-                yield Example(problem, known is not None, completion, reward, is_cut_off)
+                yield Example(problem, known is not None, completion, reward, is_cut_off, is_log)
 
     def _matching(self, catalog: Catalog | None, written: Problem) -> Problem | None:
         found = None if catalog is None else self._find(catalog, written.id)

@@ -14,6 +14,7 @@ from ...core.errors import RunError
 from ...core.records import Completion
 from .config import ClientConfig
 from .connection import (
+    NO_STOP,
     Aborted,
     Connection,
     Json,
@@ -21,6 +22,7 @@ from .connection import (
     RequestFailed,
     RequestRejected,
     ServerUnreachable,
+    Stop,
     allow_sockets,
     completion_request,
 )
@@ -131,11 +133,18 @@ class InferenceClient:
             _route.reset(token)
 
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
+        self,
+        prompt_ids: Sequence[int],
+        *,
+        seed: int,
+        temperature: float,
+        max_tokens: int,
+        top_p: float = 1.0,
+        stop: Stop = NO_STOP,
     ) -> Completion:
         async with self._slots:
             request = completion_request(
-                prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
+                prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p, stop=stop
             )
             with nullcontext() if _route.get() else self.one_server():
                 route = _route.get() or _Route()

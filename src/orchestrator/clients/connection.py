@@ -204,9 +204,27 @@ class RequestFailed(Exception):
     """One request got no usable answer, retries included. Its rollout fails; the run goes on."""
 
 
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """What ends a turn, besides the end tokens that the server knows."""
+
+    strings: tuple[str, ...] = ()
+    token_ids: tuple[int, ...] = ()
+
+
+NO_STOP = Stop()
+
+
 class Completer(Protocol):
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
+        self,
+        prompt_ids: Sequence[int],
+        *,
+        seed: int,
+        temperature: float,
+        max_tokens: int,
+        top_p: float = 1.0,
+        stop: Stop = NO_STOP,
     ) -> Completion:
         """Sample one turn. Raises `RequestFailed`, or `RunError` when no request could succeed."""
 
@@ -216,7 +234,13 @@ class Aborted(RequestFailed):
 
 
 def completion_request(
-    prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
+    prompt_ids: Sequence[int],
+    *,
+    seed: int,
+    temperature: float,
+    max_tokens: int,
+    top_p: float = 1.0,
+    stop: Stop = NO_STOP,
 ) -> Json:
     return {
         "prompt": list(prompt_ids),
@@ -227,6 +251,9 @@ def completion_request(
         "logprobs": 0,
         "return_token_ids": True,
         **_NEUTRAL_SAMPLING,
+        # A stop string may be a special token, which a server would otherwise not see in its text.
+        **({"stop": list(stop.strings), "skip_special_tokens": False} if stop.strings else {}),
+        **({"stop_token_ids": list(stop.token_ids)} if stop.token_ids else {}),
     }
 
 

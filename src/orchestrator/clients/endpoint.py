@@ -3,14 +3,23 @@
 import asyncio
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import openai
 
 from ...core.errors import RunError
 from ...core.records import Completion, Message
-from .connection import NoRoom, RequestFailed, RequestRejected, completion_request, read_completion
+from ...model.chat.history import reasoning_of
+from .connection import (
+    NO_STOP,
+    NoRoom,
+    RequestFailed,
+    RequestRejected,
+    Stop,
+    completion_request,
+    read_completion,
+)
 from .rate_limits import RateLimited, RateLimitWaiter
 
 logger = logging.getLogger(__name__)
@@ -30,6 +39,7 @@ class Endpoint:
         timeout: float,
         limit_field: str = "max_tokens",
         waits: bool = True,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         """Unless it `waits`, a rate limit raises `RateLimited`, for the caller to wait out."""
         self._client = client
@@ -37,14 +47,22 @@ class Endpoint:
         self._slots = asyncio.Semaphore(max_concurrent)
         self._timeout = timeout
         self._limit_field = limit_field
+        self._template_kwargs = template_kwargs
         self._refused: set[str] = set()
         self._rate_limit = RateLimitWaiter(str(client.base_url)) if waits else None
 
     async def complete(
-        self, prompt_ids: Sequence[int], *, seed: int, temperature: float, max_tokens: int, top_p: float = 1.0
+        self,
+        prompt_ids: Sequence[int],
+        *,
+        seed: int,
+        temperature: float,
+        max_tokens: int,
+        top_p: float = 1.0,
+        stop: Stop = NO_STOP,
     ) -> Completion:
         body = completion_request(
-            prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
+            prompt_ids, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p, stop=stop
         )
         return read_completion(await self._post("/completions", body))
 
@@ -56,8 +74,9 @@ class Endpoint:
         temperature: float,
         max_tokens: int | None,
         top_p: float = 1.0,
+        stop: Sequence[str] = (),
     ) -> Completion:
-        """A turn as text alone. Only standard fields are sent, since hosted APIs refuse any other."""
+        """A turn as text alone. Only standard fields are sent unasked, since hosted APIs refuse any other."""
         body: dict[str, Any] = {"messages": list(messages)}
         optional = {"temperature": temperature, "seed": None if seed is None else seed % 2**31}
         body |= {
@@ -65,6 +84,10 @@ class Endpoint:
         }
         if top_p != 1:
             body["top_p"] = top_p
+        if stop:
+            body["stop"] = list(stop)
+        if self._template_kwargs:
+            body["chat_template_kwargs"] = dict(self._template_kwargs)
         if max_tokens is not None:
             body[self._limit_field] = max_tokens
         try:
@@ -85,7 +108,7 @@ class Endpoint:
             else:
                 raise
         return await self.chat(
-            messages, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p
+            messages, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p, stop=stop
         )
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -151,4 +174,6 @@ def _read_chat(answer: dict[str, Any]) -> Completion:
         raise RequestFailed("The server's answer holds no message.") from None
     if reason in ("abort", "error", "content_filter") or not isinstance(text, str):
         raise RequestFailed(f"The server gave no usable text (finish_reason {reason!r}).")
-    return Completion((), (), text, "length" if reason == "length" else "stop")
+    return Completion(
+        (), (), text, "length" if reason == "length" else "stop", reasoning_of(choice["message"])
+    )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from ...core.records import Message, Problem, Score
 from ...data.columns import read_problem
+from ...model.chat.turns import Turn
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -46,6 +47,25 @@ class Episode:
     """Whether the latest turn was cut off, or the conversation ran out of room."""
     step: int = 0
     """How many steps precede the one that it is drawn for. In an evaluation, the step that is evaluated."""
+    is_training: bool = False
+    """Whether it is drawn for a batch, and not for an evaluation."""
+    last_turn: Turn | None = None
+    """`completion`, as the model's chat format has read it."""
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning in `completion`, in whatever form the model writes it."""
+        return self._turn.reasoning or ""
+
+    @property
+    def content(self) -> str:
+        """`completion` without its reasoning and tool calls. Reasoning that was cut off leaves nothing."""
+        return self._turn.content
+
+    @property
+    def _turn(self) -> Turn:
+        turn = self.last_turn
+        return turn if turn and turn.text == self.completion else Turn.from_text(self.completion)
 
 
 class Environment:

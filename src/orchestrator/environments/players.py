@@ -9,7 +9,6 @@ from ...core.concurrency import call_user_code
 from ...core.errors import UserError
 from ...core.records import Message
 from .base import Environment, Episode
-from .tool_text import parse_tool_calls
 from .tools import Toolbox
 
 TakeTurn = Callable[[Sequence[Mapping[str, Any]]], Awaitable[bool]]
@@ -46,7 +45,7 @@ class TurnByTurn:
             episode.messages.extend(reply)
 
     async def _reply(self, episode: Episode) -> list[Message]:
-        if self._toolbox.schemas and (calls := parse_tool_calls(episode.completion)):
+        if episode.last_turn and (calls := episode.last_turn.tool_calls):
             return await self._toolbox.answer(calls, episode)
         reply = await call_user_code(self._environment.respond, episode)
         return [] if reply is None else _as_messages(reply, "respond")

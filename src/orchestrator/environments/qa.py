@@ -103,4 +103,8 @@ def _attempt(episode: Episode) -> Attempt:
         completion_ids=episode.completion_ids,
         columns=problem.columns if isinstance(problem, _TableProblem) else problem.info,
         step=episode.step,
+        is_training=episode.is_training,
+        truncated=episode.truncated,
+        reasoning=episode.reasoning,
+        content=episode.content,
     )

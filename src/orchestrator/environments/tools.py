@@ -12,8 +12,8 @@ from ...core.concurrency import call_user_code
 from ...core.errors import UserError
 from ...core.plugins import type_hint
 from ...core.records import Message
+from ...model.chat.turns import ToolCall
 from .base import Episode
-from .tool_text import ToolCall
 
 _EPISODE = "episode"
 """A parameter of this name is given the episode, and is hidden from the model."""

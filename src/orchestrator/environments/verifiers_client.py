@@ -11,7 +11,6 @@ from verifiers.types import Response, ResponseMessage, ToolCall, Usage
 from ...core.records import Message
 from .base import Episode
 from .players import TakeTurn
-from .tool_text import parse_tool_calls
 
 _OUR_CALL = "rl-call-"
 
@@ -38,7 +37,7 @@ class EpisodeClient(Client):  # type: ignore[misc, unused-ignore]
                 name=call.name,
                 arguments=call.error or json.dumps(call.arguments),
             )
-            for index, call in enumerate(parse_tool_calls(episode.completion) if tools else ())
+            for index, call in enumerate(episode.last_turn.tool_calls if episode.last_turn else ())
         ]
         message = ResponseMessage(
             content=episode.completion,

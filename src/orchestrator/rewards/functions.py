@@ -13,6 +13,8 @@ from ...core.records import LARGEST_REWARD, Message, Prompt
 from .trl import Text, TrainerState
 
 _KEYWORDS = ("prompt", "completion", "messages", "answer", "info", "task", "completion_ids")
+_YIELDING_KEYWORDS = ("reasoning", "content", "truncated", "step")
+"""A data column of the same name is given instead."""
 _TRL_KEYWORDS = ("prompts", "completions", "trainer_state", "log_extra", "log_metric")
 _VERL_KEYWORDS = {
     "data_source": "task",
@@ -44,6 +46,15 @@ class Attempt:
     completion_ids: Sequence[int] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
     step: int = 0
+    """How many steps precede the one that it is drawn for, or the step that is evaluated."""
+    is_training: bool = False
+    truncated: bool = False
+    reasoning: str = ""
+    content: str | None = None
+    """The completion without its reasoning, if the model's chat format has read it."""
+
+    def without_reasoning(self) -> "Attempt":
+        return self if self.content is None else replace(self, completion=self.content)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +101,8 @@ class Signature:
     def keywords(self, columns: Collection[str]) -> list[str]:
         """All that the function could be given."""
         verls = [name + "s" * self.batched for name in _VERL_KEYWORDS] * self.is_verls
-        return list(dict.fromkeys([*_KEYWORDS, *_TRL_KEYWORDS * self.batched, *verls, *columns]))
+        ours = [*_KEYWORDS, *_YIELDING_KEYWORDS, *_TRL_KEYWORDS * self.batched]
+        return list(dict.fromkeys([*ours, *verls, *columns]))
 
     def arguments(self, attempts: Sequence[Attempt]) -> dict[str, Any]:
         """The keywords of one call, which is about one attempt unless the function is batched."""
@@ -104,7 +116,14 @@ class Signature:
             for name, ours in _VERL_KEYWORDS.items()
             if self.is_verls
         }
-        return {**verls, **attempt.columns, **{name: getattr(attempt, name) for name in _KEYWORDS}}
+        yielding = {name: getattr(attempt, name) for name in _YIELDING_KEYWORDS}
+        yielding["step"] += attempt.is_training
+        return {
+            **yielding,
+            **verls,
+            **attempt.columns,
+            **{name: getattr(attempt, name) for name in _KEYWORDS},
+        }
 
 
 def _proves_batched(function: Callable[..., Any], signature: Signature) -> bool:

@@ -43,7 +43,7 @@ class _InlineGrader:
 
     def _grade_one(self, attempt: Attempt) -> Outcome:
         try:
-            return {self.name: self._function(attempt.completion, attempt.answer)}
+            return {self.name: self._function(attempt.without_reasoning().completion, attempt.answer)}
         except ValueError as error:
             return GraderError(str(error))
 
@@ -55,6 +55,7 @@ class _WorkerGrader:
         self.needs_answer = isinstance(config, PlainReward) or (
             isinstance(config, RegexReward) and re.compile(config.pattern).groups > 0
         )
+        self._skips_reasoning = not isinstance(config, FunctionReward | RegexReward)
         self._notices: set[str] = set()
 
     async def grade(self, attempts: Sequence[Attempt]) -> list[Outcome]:
@@ -66,6 +67,8 @@ class _WorkerGrader:
                 f"The reward {self.name} reads completion_ids, which are empty here, so its scores are not "
                 "those of a run. A chat endpoint gives no ids, and rl problems needs --model-name for them.",
             )
+        if self._skips_reasoning:
+            attempts = [attempt.without_reasoning() for attempt in attempts]
         calls = [attempts] if self.batched else [[attempt] for attempt in attempts]
         return [outcome for outcomes in await asyncio.gather(*map(self._call, calls)) for outcome in outcomes]
 

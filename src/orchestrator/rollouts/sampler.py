@@ -17,13 +17,14 @@ from ...core.errors import RunError, UserError
 from ...core.records import LARGEST_REWARD, Failure, FailureKind, Origin, Rollout, RolloutRequest, Score
 from ...core.seeds import derive_seed
 from ...core.text import printable
+from ...model.chat.template import Tools
 from ...model.tokenizer import ChatTokenizer
 from ..clients.client import InferenceClient
 from ..clients.connection import Completer, NoRoom, RequestFailed
 from ..environments.base import Environment, Episode
 from ..environments.task import EnvironmentSet
 from ..rewards.functions import GraderError, summed_notice
-from .dialogue import Dialogue, Template, TokenDialogue, ToolSchemas
+from .dialogue import Dialogue, TokenDialogue
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class Sampler:
                     environment, await call_user_code(environment.score, attempt.episode)
                 )
 
-    async def _take_turn(self, attempt: _RolloutState, clock: asyncio.Timeout, tools: ToolSchemas) -> bool:
+    async def _take_turn(self, attempt: _RolloutState, clock: asyncio.Timeout, tools: Tools) -> bool:
         episode = attempt.episode
         if episode.turns == 0:
             attempt.opening = len(episode.messages)
@@ -100,7 +101,7 @@ class Sampler:
             clock.reschedule(asyncio.get_running_loop().time() + self._timeout)
         episode.messages.append({"role": "assistant", "content": turn.text})
         episode.completion, episode.completion_ids = turn.text, turn.token_ids
-        episode.truncated = turn.finish_reason == "length"
+        episode.last_turn, episode.truncated = turn, turn.is_cut_off
         episode.turns += 1
         return True
 
@@ -176,8 +177,8 @@ class RolloutSampler(Sampler):
         seq_len: int,
         timeout: float,
     ) -> None:
-        template = Template(tokenizer)
-        super().__init__(task, lambda request: TokenDialogue(request, completer, template, seq_len), timeout)
+        chat = tokenizer.chat
+        super().__init__(task, lambda request: TokenDialogue(request, completer, chat, seq_len), timeout)
 
 
 _EXPLAINED = (NoRoom, RequestFailed, NoReward, GraderError, UserError, TimeoutError)
@@ -199,7 +200,8 @@ def _failure(error: Exception, kind: FailureKind) -> Failure:
 def _episode(request: RolloutRequest) -> Episode:
     # A copy, so that an environment that writes into `info` cannot reach other rollouts.
     problem = copy.deepcopy(request.problem)
-    return Episode(problem, rng=random.Random(derive_seed(request.seed, "episode")), step=request.step)
+    rng = random.Random(derive_seed(request.seed, "episode"))
+    return Episode(problem, rng=rng, step=request.step, is_training=request.is_training)
 
 
 def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:

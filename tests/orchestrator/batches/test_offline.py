@@ -121,12 +121,13 @@ def test_each_answer_is_an_example_where_the_template_rewrites_earlier_ones(read
     ]
 
 
-def test_what_lies_outside_a_turns_content_is_not_passed_over_in_silence(read_chats, caplog):
-    calls, reasons = turns(*"abcd"), turns(*"ef")
+def test_a_plain_template_gets_calls_as_text_and_says_that_it_loses_reasoning(read_chats, caplog):
+    calls, reasons = turns(*"ab"), turns(*"ef")
     calls[1]["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": {}}}]
     reasons[1]["reasoning_content"] = "Hm."
-    assert read_chats(calls, reasons) == [chat("e", "f<|end|>")]
-    assert "1 with tool_calls" in caplog.text and "reasoning_content is not trained" in caplog.text
+    written = 'b<tool_call>{"name": "f", "arguments": {}}</tool_call><|end|>'
+    assert read_chats(calls, reasons) == [chat("a", written), chat("e", "f<|end|>")]
+    assert "reasoning_content is not trained" in caplog.text
 
 
 def test_the_answers_in_a_prompt_are_not_trained_beside_an_answer_column(read, tmp_path):
