@@ -1,6 +1,6 @@
 """The `[orchestrator]` table: orch.toml."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -46,6 +46,14 @@ class SamplingConfig(Config):
         None, ge=1, description="The most new tokens in a turn. Unset allows what seq_len leaves."
     )
     top_p: float = Field(1.0, description="Only 1: a cut-off distribution is not the one that is trained.")
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="Strings that end a turn. They are trained, and left out of the completion."
+    )
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
 
     @field_validator("top_p")
     @classmethod

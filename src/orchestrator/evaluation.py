@@ -76,6 +76,7 @@ class Evaluator:
         *,
         seed: int,
         max_tokens: int | None,
+        stop: Sequence[str] = (),
         problems: ProblemSet | None = None,
     ) -> None:
         """`problems` are the task's held-out ones unless given."""
@@ -88,6 +89,7 @@ class Evaluator:
         self._sampler = sampler
         self._seed = seed
         self._max_tokens = config.max_tokens or max_tokens
+        self._stop = tuple(stop)
         self.problems = _choose(problems, config.num_examples)
 
     async def evaluate(
@@ -125,6 +127,7 @@ class Evaluator:
                 max_tokens=self._max_tokens,
                 step=step,
                 top_p=self._config.top_p,
+                stop=self._stop,
             )
             for index in range(self._config.rollouts_per_example)
         ]

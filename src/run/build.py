@@ -175,8 +175,8 @@ class Builder:
         settings = self.plan.config.orchestrator
         if settings.eval is None or sampling is None or task is None:
             return None
-        seed, max_tokens = self.plan.config.seed, settings.sampling.max_tokens
-        return Evaluator(settings.eval, task, sampling.sampler, seed=seed, max_tokens=max_tokens)
+        seed, max_tokens, stop = self.plan.config.seed, settings.sampling.max_tokens, settings.sampling.stop
+        return Evaluator(settings.eval, task, sampling.sampler, seed=seed, max_tokens=max_tokens, stop=stop)
 
     async def _learner(
         self, trainer: Trainer, sampling: _Servers | None, tokenizer: ChatTokenizer, step: int

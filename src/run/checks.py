@@ -36,7 +36,12 @@ _SAMPLING_KEYS = (
     "orchestrator.sampling.temperature",
     "orchestrator.buffer",
 )
-_SERVER_KEYS = ("orchestrator.sampling.max_tokens", "orchestrator.client", "inference")
+_SERVER_KEYS = (
+    "orchestrator.sampling.max_tokens",
+    "orchestrator.sampling.stop",
+    "orchestrator.client",
+    "inference",
+)
 
 
 def check_plan(plan: LaunchPlan) -> None:

@@ -89,6 +89,7 @@ async def _evaluate(
             sampler,
             seed=config.seed,
             max_tokens=config.orchestrator.sampling.max_tokens,
+            stop=config.orchestrator.sampling.stop,
             problems=problems,
         )
         count = len(evaluator.problems)
@@ -105,7 +106,7 @@ async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[S
     orchestrator = config.orchestrator
     source = resolve_model(config.model)
     with start_serving(config, source, config.inference.threads, trains=False) as serving:
-        tokenizer = load_tokenizer(source.path)
+        tokenizer = load_tokenizer(source.path, config.model.chat_template_kwargs)
         client = serving.client()
         try:
             limit = (await serving.connect(client)).max_model_len or orchestrator.seq_len
@@ -134,7 +135,15 @@ async def _on_endpoint(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sam
             await cleanup.enter_async_context(client)
             if model == UNNAMED:
                 model = await served_model(client, "--model-name")
-            endpoints.append(Endpoint(client, model, max_concurrent=share, timeout=deadline))
+            endpoints.append(
+                Endpoint(
+                    client,
+                    model,
+                    max_concurrent=share,
+                    timeout=deadline,
+                    template_kwargs=config.model.chat_template_kwargs,
+                )
+            )
         sampler = Sampler(task, open_dialogue, config.orchestrator.environment_timeout)
         yield sampler, f"{model} at {', '.join(options.base_urls)}"
 

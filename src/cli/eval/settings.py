@@ -77,7 +77,7 @@ def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettin
     table = merge_layers(layers)
     if target is not None:
         flagged = any(has(layer.table, ("model", "revision")) for layer in layers.overrides)
-        table["model"] = {"name": target, "revision": table["model"]["revision"] if flagged else None}
+        table["model"] = _model(table, target) | {"revision": table["model"]["revision"] if flagged else None}
     name = get(table, ("model", "name"))
     on_endpoint = bool(get(table, ("orchestrator", "client", "base_url")))
     if name is None and not on_endpoint:
@@ -85,9 +85,8 @@ def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettin
     sources = [*layers.files, *layers.overrides]
     found = _saved_folder(Path(name).expanduser(), trust_code) if isinstance(name, str) else None
     if found is None:
-        return EvalSettings(
-            build(RunConfig, table if name else table | {"model": {"name": UNNAMED}}, sources)
-        )
+        named = table if name else table | {"model": _model(table, UNNAMED)}
+        return EvalSettings(build(RunConfig, named, sources))
     gate, saved = found
     if on_endpoint:
         raise UserError(
@@ -96,11 +95,18 @@ def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettin
             "which runs whatever that file names."
         )
     base = _saved_task(saved / "config.toml", table)
-    merged = merge(base.table, table, Shape.of(RunConfig)) | {"model": {"name": str(saved / "model")}}
+    merged = merge(base.table, table, Shape.of(RunConfig))
+    merged["model"] = _model(merged, str(saved / "model")) | {"revision": None}
     config = build(RunConfig, merged, [base, *sources])
     gate.admit(saved, config, table)
     step = saved.name.removeprefix("step_")
     return EvalSettings(config, int(step) if step.isdecimal() and step != saved.name else 0)
+
+
+def _model(table: Table, name: str) -> Table:
+    """The `[model]` table, for another model."""
+    given = table.get("model")
+    return {**(given if isinstance(given, dict) else {}), "name": name}
 
 
 def _saved_folder(path: Path, trust_code: bool) -> tuple[Gate, Path] | None:
@@ -129,4 +135,5 @@ def _saved_task(path: Path, given: Table) -> Layer:
             (get(environment, ("args",)) or {}).pop(key, None)
     if isinstance(environment, list) and has(given, (*_ENVIRONMENT, "id")):
         del task["environment"]
-    return Layer(str(path), {"seed": saved.get("seed", 0), "orchestrator": task})
+    model = {"chat_template_kwargs": get(saved, ("model", "chat_template_kwargs")) or {}}
+    return Layer(str(path), {"seed": saved.get("seed", 0), "model": model, "orchestrator": task})

@@ -89,7 +89,7 @@ def _response_template(thoughts: ThoughtFormat, calls: CallFormat | None) -> Any
     fields = {"content": {"content_args": {"strip": False}}, "reasoning": region(opening, thoughts.closing)}
     if calls:
         fields |= {"call": call(calls), "text_call": call(TEXT)}
-    if syntax := "|".join(filter(None, (thoughts.headers, calls and calls.wrapper))):
+    if syntax := "|".join(filter(None, (thoughts.headers, calls.wrapper if calls else None))):
         fields["syntax"] = region(syntax, "")
     return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
 

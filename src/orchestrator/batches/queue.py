@@ -142,6 +142,7 @@ class BatchQueue:
                 sampling.temperature,
                 sampling.max_tokens,
                 self._step - 1,
+                stop=tuple(sampling.stop),
                 is_training=True,
             )
             for index in range(self._config.rollouts_per_example)

@@ -47,8 +47,8 @@ def refuse_what_cannot_work(plan: LaunchPlan, resume: Resume) -> None:
         return
     if after.is_offline and _examples(before) != _examples(after):
         raise UserError(
-            "The checkpoint holds the examples as they were read, so a new [offline] or seq_len would change "
-            "nothing. To read them anew, pass --ckpt.skip-buffer."
+            "The checkpoint holds the examples as they were read, so a new [offline], seq_len or "
+            "chat_template_kwargs would change nothing. To read them anew, pass --ckpt.skip-buffer."
         )
     if _task(before) != _task(after):
         raise UserError(
@@ -168,7 +168,7 @@ def _task(config: RunConfig) -> str:
 
 
 def _examples(config: RunConfig) -> object:
-    return config.orchestrator.offline, config.orchestrator.seq_len
+    return config.orchestrator.offline, config.orchestrator.seq_len, config.model.chat_template_kwargs
 
 
 def _holdout(config: RunConfig) -> float | None:

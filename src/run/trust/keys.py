@@ -22,7 +22,7 @@ REWARD = f"{_ARGS}.reward"
 _ANY_VALUE = {
     "": "max_steps async_level seed check_memory",
     # Only weights are read, and those only if they have the checksum or commit that the checkpoint holds.
-    "model": "name revision",
+    "model": "name revision chat_template_kwargs",
     "log": "level tensorboard",
     "ckpt": "interval interval_minutes grace timeout keep keep_every keep_best",
     "trainer": "device threads workers dtype deterministic activation_checkpointing micro_batch_tokens "
@@ -41,7 +41,7 @@ _ANY_VALUE = {
     "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter",
     REWARD: "name weight pattern",
     "orchestrator.length_penalty": "limit margin coef",
-    "orchestrator.sampling": "temperature max_tokens top_p",
+    "orchestrator.sampling": "temperature max_tokens top_p stop",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "
     "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity",
     "orchestrator.offline": "min_reward",
@@ -78,6 +78,9 @@ DATA = frozenset({f"{_ARGS}.dataset_name", f"{_ARGS}.eval_dataset_name", _OFFLIN
 # A subset or a split may be a subfolder, so it must be a plain name.
 NAMES = frozenset(f"{_ARGS}.{use}_{part}" for use in ("dataset", "eval") for part in ("subset", "split"))
 _NAME = re.compile(r"\w[\w.+:%\[\] -]*")
+
+# Plain data for a sandboxed template, which is refused the names that would replace it.
+_TEMPLATE_KWARGS = "model.chat_template_kwargs"
 
 _TAGS = ("type", "id")
 
@@ -128,6 +131,8 @@ def _in_value(value: Any, place: tuple[str | int, ...], is_known: bool) -> Itera
         if not is_known:
             yield Demand(place, {})  # An empty table may turn something on.
         yield from _in_table(value, place, is_known)
+    elif is_known and demand.key == _TEMPLATE_KWARGS:
+        return
     elif isinstance(value, dict) and value:
         for name, inner in value.items():
             yield from _in_value(inner, (*place, name), False)
