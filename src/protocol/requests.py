@@ -115,6 +115,10 @@ class SamplingRequest(Labelled):
         """How many other tokens to report with each logprob, or None for no logprobs."""
         raise NotImplementedError
 
+    def prompt_alternatives(self) -> int | None:
+        """The same for the prompt's own tokens."""
+        return None
+
     def token_limit(self) -> int | None:
         return self.max_tokens
 
@@ -123,6 +127,14 @@ class CompletionRequest(SamplingRequest):
     prompt: str | List[int] | List[str] | List[List[int]]
     max_tokens: int | None = Field(16, ge=1)
     logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+
+    @field_validator("prompt_logprobs")
+    @classmethod
+    def _not_in_a_stream(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if info.data.get("stream"):
+            raise ValueError("a stream cannot have them")
+        return count
 
     def prompts(self) -> list[str | list[int]]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
@@ -131,6 +143,9 @@ class CompletionRequest(SamplingRequest):
 
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    def prompt_alternatives(self) -> int | None:
+        return self.prompt_logprobs
 
 
 class _TextPart(BaseModel):

@@ -24,6 +24,7 @@ def orders_for(
     seed = secrets.randbits(63) if request.seed is None else request.seed
     top_k = request.top_k if request.top_k > 0 else None
     alternatives = min(request.alternatives() or 0, model.vocabulary_size)
+    of_prompt = request.prompt_alternatives()
     ends = frozenset(request.stop_token_ids) | (
         frozenset() if request.ignore_eos else tokenizer.end_token_ids
     )
@@ -39,6 +40,7 @@ def orders_for(
             stop=request.stop_strings,
             continues_text=isinstance(request, CompletionRequest),
             skip_special_tokens=request.skip_special_tokens and not is_parsed,
+            prompt_alternatives=of_prompt and min(of_prompt, model.vocabulary_size),
         )
         for prompt, max_tokens in list(_within_limits(request, prompts, tokenizer, model))
         for sample in range(request.n)
@@ -63,7 +65,8 @@ def _within_limits(
             prompt = tokenizer.encode(prompt, add_special_tokens=isinstance(request, CompletionRequest))
         ids = _checked(prompt, model)
         max_tokens = min(request.token_limit() or length, length - len(ids))
-        tokens += request.n * (len(ids) + max_tokens * (1 + (request.alternatives() or 0)))
+        of_prompt = len(ids) * (1 + (request.prompt_alternatives() or 0))
+        tokens += request.n * (of_prompt + max_tokens * (1 + (request.alternatives() or 0)))
         if tokens > limit:
             message = (
                 f"The reply could hold over {limit:,} tokens, counting each sequence's prompt, "

@@ -49,6 +49,8 @@ class Reply:
         of_choice: Json = {}
         if request.alternatives() is not None:
             of_choice["logprobs"] = self._chat_logprobs(chunk) if self._chat else self._text_logprobs(chunk)
+        if request.prompt_alternatives() is not None:
+            of_choice["prompt_logprobs"] = [None, *map(self._prompt_logprobs, chunk.prompt_tokens)]
         if request.return_token_ids:
             of_choice["token_ids"] = [token.id for token in chunk.tokens]
             if self._chat and not self._tokens_sent:
@@ -72,6 +74,17 @@ class Reply:
                 {self._text(other): other.logprob for other in (*token.alternatives, token)}
                 for token in chunk.tokens
             ],
+        }
+
+    def _prompt_logprobs(self, token: Token) -> Json:
+        ranks = {other.id: rank for rank, other in enumerate(token.alternatives, 1)}
+        return {
+            str(each.id): {
+                "logprob": each.logprob,
+                "rank": ranks.get(each.id),
+                "decoded_token": self._text(each),
+            }
+            for each in (token, *token.alternatives)
         }
 
     def _chat_logprobs(self, chunk: OutputChunk) -> Json:

@@ -123,12 +123,19 @@ class Engine:
             self._perform(command)
         self._set_aside(self._scheduler.fill())
         started = [(choice, choice.generation or self._start(choice)) for choice in self._scheduler.running]
-        self._running = {each.context: (choice, each) for choice, each in started if each is not None}
+        # A pass gives logits for as many contexts as may run. A prompt that is scored takes the free places.
+        free = self._config.max_sequences - len(started) if self.model.runner.interleaves else 0
+        self._running = {}
+        for choice, generation in started:
+            if generation is not None:
+                contexts = generation.next_contexts(1 + free)
+                self._running |= dict.fromkeys(contexts, (choice, generation))
+                free -= len(contexts) - 1
 
     def _set_aside(self, choices: list[Choice]) -> None:
         for choice in choices:
-            if choice.generation is not None:
-                self.model.runner.forget(choice.generation.context)
+            for context in choice.generation.contexts if choice.generation else ():
+                self.model.runner.forget(context)
 
     def _start(self, choice: Choice) -> Generation | None:
         job = choice.job
@@ -195,26 +202,37 @@ class Engine:
             self._sample(runner.predict(list(self._running)))
 
     def _sample(self, predictions: list[Prediction]) -> None:
-        waiting = [(*self._running[context], each) for each in predictions for context in each.contexts]
-        tokens = draw_tokens([generation.next_draw(each.logits) for _, generation, each in waiting])
-        for (choice, generation, _), token in zip(waiting, tokens, strict=True):
+        waiting = [(context, each.logits) for each in predictions for context in each.contexts]
+        tokens = draw_tokens(
+            [self._running[context][1].next_draw(context, logits) for context, logits in waiting]
+        )
+        for (context, _), token in zip(waiting, tokens, strict=True):
+            if context not in self._running:  # Another prefix of its prompt has ended the sequence.
+                continue
+            choice, generation = self._running[context]
             if token is None:
                 choice.job.fail(ApiError(500, "The model gave logits that are not finite."))
             if token is None or choice.job.cancelled.is_set():
-                self._end(generation.context)
+                self._end(choice, generation)
+            elif generation.prompt_scores and context is not generation.context:
+                generation.prompt_scores.add(context, token)
+                del self._running[context]
+                self._set_aside([choice] if generation.prompt_scores.is_done else [])
             else:
-                self._advance(choice.job, generation, token)
+                self._advance(choice, generation, token)
 
-    def _advance(self, job: Job, generation: Generation, token: Token) -> None:
+    def _advance(self, choice: Choice, generation: Generation, token: Token) -> None:
         generation.advance(token)
         if generation.finish_reason:
-            self._end(generation.context)
-        if generation.finish_reason or job.stream:
-            job.deliver(generation.take_chunk(self.weight_version))
+            self._end(choice, generation)
+        if generation.finish_reason or choice.job.stream:
+            choice.job.deliver(generation.take_chunk(self.weight_version))
 
-    def _end(self, context: Context) -> None:
-        self._scheduler.finish(self._running.pop(context)[0])
-        self.model.runner.forget(context)
+    def _end(self, choice: Choice, generation: Generation) -> None:
+        self._scheduler.finish(choice)
+        for context in generation.contexts:
+            self._running.pop(context, None)
+        self._set_aside([choice])
 
     def _fail_everything(self) -> None:
         with self._changed:

@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 from ...model.tokenizer import ChatTokenizer
+from .prompt_scores import PromptScores
 from .runner import Context
 from .sampling import Draw, SamplingParams, Token
 
@@ -32,6 +33,8 @@ class SequenceRequest:
     """The text carries on from the prompt's, so a space at its start is kept."""
     skip_special_tokens: bool = True
     """Otherwise they are in the text, and a stop string may hold one."""
+    prompt_alternatives: int | None = None
+    """If set, the prompt's own tokens get logprobs too, each with this many of the likeliest others."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class OutputChunk:
     text: str
     finish_reason: FinishReason | None
     weight_version: str | None
+    prompt_tokens: tuple[Token, ...] = ()
+    """From the prompt's second token on, if their logprobs were asked for."""
 
 
 class Generation:
@@ -56,9 +61,25 @@ class Generation:
         self._decoder = _Decoder(decode, order.prompt[-_LEAD_TOKENS:] if order.continues_text else ())
         self._tokens: list[Token] = []
         self._text = ""
+        self.prompt_scores: PromptScores | None = None
+        if order.prompt_alternatives is not None:
+            sampling = SamplingParams(order.sampling.temperature, alternatives=order.prompt_alternatives)
+            self.prompt_scores = PromptScores(order.prompt, sampling)
 
-    def next_draw(self, logits: Tensor) -> Draw:
-        """Uses up a random number, so `advance` must follow."""
+    @property
+    def contexts(self) -> list[Context]:
+        """All that a runner may know."""
+        return [self.context, *(self.prompt_scores.contexts if self.prompt_scores else ())]
+
+    def next_contexts(self, most: int) -> list[Context]:
+        """Those that it waits for the logits after: its own, unless its prompt is still being scored."""
+        scores = self.prompt_scores
+        return [self.context] if scores is None or scores.is_done else scores.next_prefixes(most)
+
+    def next_draw(self, context: Context, logits: Tensor) -> Draw:
+        """For its own context, this uses up a random number, so `advance` must follow."""
+        if self.prompt_scores and context is not self.context:
+            return self.prompt_scores.draw(context, logits)
         return Draw(logits, self.order.sampling, self._random.random())
 
     def advance(self, token: Token) -> None:
@@ -76,8 +97,9 @@ class Generation:
         """What is new since the last chunk, less any text that may yet turn out to begin a stop string."""
         held = 0 if self.finish_reason else max(map(len, self.order.stop), default=1) - 1
         end = max(0, len(self._text) - held)
+        prompt = self.prompt_scores.tokens if self.prompt_scores else ()
         chunk = OutputChunk(
-            self._index, tuple(self._tokens), self._text[:end], self.finish_reason, weight_version
+            self._index, tuple(self._tokens), self._text[:end], self.finish_reason, weight_version, prompt
         )
         self._tokens, self._text = [], self._text[end:]
         return chunk

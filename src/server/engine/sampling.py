@@ -43,6 +43,8 @@ class Draw:
     logits: Tensor
     sampling: SamplingParams
     uniform: float
+    given: int | None = None
+    """The token, if it is known already and only its logprob is wanted."""
 
 
 def draw_tokens(draws: Sequence[Draw]) -> list[Token | None]:
@@ -58,7 +60,8 @@ def draw_on_host(draws: Sequence[Draw]) -> list[Token | None]:
         try:
             if last is None or draw.logits is not last.logits or draw.sampling != last.sampling:
                 distribution, last = Distribution(draw.logits, draw.sampling), draw
-            tokens.append(distribution.draw(draw.uniform))
+            given = draw.given
+            tokens.append(distribution.draw(draw.uniform) if given is None else distribution.token(given))
         except FloatingPointError:
             tokens.append(None)
     return tokens
@@ -95,7 +98,9 @@ class Distribution:
         low, high = self._cumulative[stretch - 1] if stretch else 0.0, self._cumulative[stretch]
         within = self._kept[stretch * _STRETCH :][:_STRETCH].cumsum(dtype=np.float64)
         index = stretch * _STRETCH + int(within.searchsorted((point - low) / (high - low) * within[-1]))
-        token = index if self._ids is None else int(self._ids[index])
+        return self.token(index if self._ids is None else int(self._ids[index]))
+
+    def token(self, token: int) -> Token:
         return Token(token, self._logprob(token), self._alternatives)
 
     def _logprob(self, token: int) -> float:
@@ -161,6 +166,11 @@ def _draw_rows(draws: Sequence[Draw], ranked: bool) -> Tensor:
         chosen = ids.gather(1, reach(share, kept))
     else:
         chosen = torch.where(top_k == 1, best, reach(share, cumulative[:, -1:]))
+    if any(draw.given is not None for draw in draws):
+        given = send(
+            torch.tensor([[-1 if each.given is None else each.given] for each in draws]), scores.device
+        )
+        chosen = torch.where(given < 0, chosen, given)
     tokens = torch.cat([chosen, ids[:, :alternatives]], dim=1)
     logprobs = scores.gather(1, tokens) - (cumulative[:, -1:].double() / unit).log()
     logprobs = torch.where(peak.isfinite(), logprobs.clamp(_LOWEST_LOGPROB, 0).float(), math.nan)

@@ -99,9 +99,9 @@ def _as_losses(losses: Any, logprobs: Tensor) -> Tensor:
     if not isinstance(losses, Tensor) or losses.shape != logprobs.shape:
         found = f"the shape {list(losses.shape)}" if isinstance(losses, Tensor) else f"{losses!r:.60}"
         raise BadResult(f"must return a tensor with one loss for each token, but returned {found}")
-    losses = losses.to(logprobs)
+    alike: Tensor = losses.to(logprobs)
     # A rollout may be left out with plain zeros, and the backward pass must still reach the model.
-    return losses if losses.requires_grad else losses + 0 * logprobs
+    return alike if alike.requires_grad else alike + 0 * logprobs
 
 
 def _as_metric(name: str, value: Any, device: torch.device | str) -> Tensor:

@@ -38,6 +38,13 @@ def mixed_draws(dtype, device):
     return [Draw(row, MIXED[index % len(MIXED)], generator.random()) for index, row in enumerate(rows)]
 
 
+@pytest.mark.parametrize(("function", "device"), [(draw_on_host, "cpu"), (draw_on_device, DEVICE)])
+def test_a_token_that_is_given_gets_its_logprob_beside_one_that_is_drawn(function, device):
+    logits, greedy = LOGITS.to(device), SamplingParams(temperature=0)
+    tokens = function([Draw(logits, greedy, 0.5, 0), Draw(logits, greedy, 0.5)])
+    assert {token.id: math.exp(token.logprob) for token in tokens} == pytest.approx({0: 0.1, 2: 0.4})
+
+
 @pytest.mark.parametrize(
     ("sampling", "weights"),
     [
