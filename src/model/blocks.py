@@ -1,6 +1,7 @@
 """A model's repeated layers: the units that are sharded, and that are computed again to save memory."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -41,4 +42,5 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    # In the context of now, which holds the route of recurrent layers.
+    return checkpoint(partial(copy_context().run, forward, **kwargs), *args, use_reentrant=False)

@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 from .kernels.logprobs import Head
 from .kernels.tree_attention import BlockwiseMask
+from .kernels.tree_scan import STRAND_NODES, TreeRoute
+from .recurrent import following, reroute, without_kernels
 from .tree import Layout, Tree
 
 TOLERANCE = 1e-4
@@ -28,13 +30,17 @@ class Scorer:
     """A larger tree is attended to in blocks of this size. None for a model that needs the whole mask."""
     is_sharded: bool = False
     """Then every call of the model is a collective, and no layout may take more calls than another."""
+    strand_nodes: int = STRAND_NODES
+    """The shortest stretch of a tree that recurrent layers share among its branches."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Scorer":
         """Turn dropout off, and find the model's head."""
         # RWKV has no dropout, and in eval mode it divides its own weights in place.
         model.train(hasattr(model.config, "rescale_every"))
-        return cls(model, _find_head(model))
+        reroute(model)
+        with without_kernels():
+            return cls(model, _find_head(model))
 
     def states(self, layout: Layout) -> Tensor:
         """What the head takes: one row for each token of the layout."""
@@ -45,6 +51,11 @@ class Scorer:
 
     def _states(self, layout: Layout) -> Tensor:
         inputs = self._inputs(layout)
+        route = TreeRoute(layout, self.model.device, self.strand_nodes) if isinstance(layout, Tree) else None
+        with following(route):
+            return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Any]) -> Tensor:
         if self.head.linear is None:
             logits: Tensor = self.model(**inputs, use_cache=False).logits
             return logits.flatten(0, 1)

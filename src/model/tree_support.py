@@ -8,13 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
+from .recurrent import CONVOLUTION, reroute, without_kernels
 from .scorer import Scorer, agree, rope_length, sliding_window
 from .tree import Layout, build_rows, build_tree
 
 logger = logging.getLogger(__name__)
 
-_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
+_SCANNED_LAYERS = {"linear_attention", "hybrid"}
 # Sizes that some models apply to a token's index in the row, which in a tree is not its position.
 _INDEX_LIMITS = ("max_position_embeddings", "attention_chunk_size", "window_size", "index_topk")
 _PROBE = ((3, 4, 5, 6, 7, 8, 9, 10), (3, 4, 11, 12, 13), (14, 15))
@@ -29,9 +32,7 @@ def largest_tree(scorer: Scorer) -> int:
     cannot reach.
     """
     config = scorer.model.config.get_text_config()
-    recurrent = getattr(scorer.model, "_is_stateful", False)
-    other_layers = set(getattr(config, "layer_types", None) or ()) - _MASKED_LAYERS
-    if recurrent or other_layers or getattr(config, "alibi", False):
+    if has_unknown_recurrence(scorer.model) or getattr(config, "alibi", False):
         return 0
     limits = [getattr(config, key, None) for key in _INDEX_LIMITS]
     if (length := rope_length(config)) is not None:
@@ -47,6 +48,17 @@ def largest_tree(scorer: Scorer) -> int:
     return min(sizes, default=sys.maxsize) if passed else 0
 
 
+def has_unknown_recurrence(model: PreTrainedModel) -> bool:
+    """In a model that is new, too little may leak through such a layer for a probe to see."""
+    functions = reroute(model)
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _MASKED_LAYERS
+    if functions - {CONVOLUTION}:
+        return bool(kinds - _SCANNED_LAYERS)
+    if functions and kinds == {"conv"}:
+        return False
+    return bool(kinds) or getattr(model, "_is_stateful", False)
+
+
 def takes_blocks(scorer: Scorer) -> bool:
     """Whether the model's attention over a tree can be computed in blocks."""
     return _probe(replace(scorer, block_nodes=_PROBE_BLOCK))
@@ -55,7 +67,9 @@ def takes_blocks(scorer: Scorer) -> bool:
 @torch.no_grad()
 def _probe(scorer: Scorer) -> bool:
     def states(layout: Layout) -> torch.Tensor:
-        return scorer.states(layout)[[node for path in layout.paths for node in path]]
+        with without_kernels():
+            found = replace(scorer, strand_nodes=1).states(layout)
+        return found[[node for path in layout.paths for node in path]]
 
     try:
         return agree(states(build_tree(_PROBE)), states(build_rows(_PROBE)))

@@ -92,7 +92,7 @@ FAMILIES = {
     ),
     "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
-SLOW = {"qwen3_5", "qwen3_5_moe", "nemotron_h", "lfm2"}
+SLOW = set()
 """Those that are sampled one sequence at a time, and trained on plain rows."""
 
 
@@ -108,3 +108,19 @@ def build_family(folder, name, seed=0, **overrides):
             tensor += 0.1 * torch.randn(tensor.shape, generator=generator)
     save_file(tensors, file, metadata={"format": "pt"})
     return folder
+
+
+# The kinds of recurrent layer: a family that has it, and what to change so that it has no experts.
+HYBRIDS = {
+    "delta rule": ("qwen3_5", {}),
+    "mamba2": (
+        "nemotron_h",
+        {"num_hidden_layers": 2, "layers_block_type": ["linear_attention", "full_attention"]},
+    ),
+    "convolution": ("lfm2", {"conv_bias": True}),
+}
+
+
+def build_hybrid(folder, kind, **overrides):
+    family, settings = HYBRIDS[kind]
+    return build_family(folder, family, **settings, **overrides)

@@ -10,11 +10,12 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from rl.server.engine import engine, sampling, startup
-from rl.server.engine.cuda import kernels, model
+from rl.server.engine.cuda import kernels, model, recurrent_kernels
 
 KERNELS = (
     *(kernels.product, kernels.norm, kernels.write_cache, kernels.attention),
     *(kernels.group_pairs, kernels.expert_product, kernels.mix_pairs),
+    *(recurrent_kernels.convolution, recurrent_kernels.scan, recurrent_kernels.mean),
 )
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .prefixes import BLOCK_SIZE, Fork, Node
+from .states import ZERO_SLOT
 
 IMPLEMENTATION = "rl_blocks"
 
@@ -28,11 +29,26 @@ class LayerStore:
 
 
 class BlockStore:
-    """The keys and values of every layer. On a CPU, a block takes memory only once it is written."""
+    """Every layer's keys and values in blocks, or its recurrent states in slots.
 
-    def __init__(self, blocks: int) -> None:
-        self.blocks = blocks
+    On a CPU, either takes memory only once it is written.
+    """
+
+    def __init__(self, blocks: int, slots: int = 0) -> None:
+        self.blocks, self.slots = blocks, slots
         self._layers: list[LayerStore] = []
+        self._states: list[Tensor] = []
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(states[0].nbytes for states in self._states)
+
+    def states(self, index: int, device: torch.device, *shape: int) -> Tensor:
+        """[slot, *shape] in float32, for the pass's convolution or scan of that number."""
+        if index == len(self._states):
+            self._states.append(torch.empty(self.slots, *shape, dtype=torch.float32, device=device))
+            self._states[index][ZERO_SLOT].zero_()
+        return self._states[index]
 
     @property
     def bytes_per_block(self) -> int:

@@ -2,18 +2,22 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...model.loading import quiet_transformers
+from ...model.recurrent import Route, following, reroute
 from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
 from .decoder import fuse_decoder_layers
 from .experts import swap_experts
 from .layers import Linear, make_invariant
 from .prefixes import Fork, Node, PrefixTree
+from .recurrent import InvariantCalls, StatePass
 from .runner import Context, Prediction
+from .states import Strand
 from .updates import LiveWeights, Update
 
 # These bound the memory of one pass. They cannot change a result.
@@ -27,6 +31,7 @@ class BlockModel:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._device = model.device
+        self.is_recurrent = bool(reroute(model))
         with quiet_transformers():
             model.set_attn_implementation(IMPLEMENTATION)
         self.weights = LiveWeights(model, self._swap_layers(model))
@@ -39,8 +44,8 @@ class BlockModel:
             fuse_decoder_layers(model)
         return linears
 
-    def new_store(self, blocks: int) -> BlockStore:
-        return BlockStore(blocks)
+    def new_store(self, blocks: int, slots: int = 0) -> BlockStore:
+        return BlockStore(blocks, slots)
 
     def is_full(self, tokens: int, keys: int) -> bool:
         """Whether a pass with this many tokens, which attend to this many keys in all, takes no more."""
@@ -50,36 +55,53 @@ class BlockModel:
         """Raise if this way of running the model fails a test of its own, on some tokens of block 0."""
 
     def run(
-        self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
+        self,
+        store: BlockStore,
+        nodes: Sequence[Node],
+        forks: Sequence[Fork],
+        wanted: Sequence[int],
+        strands: Sequence[Strand] = (),
     ) -> Tensor:
-        """Store the keys and values of `nodes`, and return the logits after those at the `wanted` rows."""
+        """Store the keys and values of `nodes`, and return the logits after those at the `wanted` rows.
+
+        For recurrent layers, `strands` cover the rows in order.
+        """
         tokens = torch.tensor([node.token for node in nodes], device=self._device)
         positions = torch.tensor([node.position for node in nodes], device=self._device)
         rows = torch.tensor(wanted or [0], device=self._device)
-        return self._forward(Pass(store, nodes, forks, self._device), tokens, positions, rows)[: len(wanted)]
+        attention, route = Pass(store, nodes, forks, self._device), StatePass(store, strands, self._device)
+        return self._forward(attention, route, tokens, positions, rows)[: len(wanted)]
 
-    def _forward(self, attention: Attention, tokens: Tensor, positions: Tensor, wanted: Tensor) -> Tensor:
+    def _invariant_calls(self) -> InvariantCalls:
+        return InvariantCalls()
+
+    def _forward(
+        self, attention: Attention, route: Route | None, tokens: Tensor, positions: Tensor, wanted: Tensor
+    ) -> Tensor:
         reset = current_pass.set(attention)
         try:
-            logits: Tensor = self._model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                # Without a mask, transformers would take the row for several packed sequences.
-                attention_mask=torch.ones_like(tokens[None]),
-                use_cache=False,
-                logits_to_keep=wanted,
-            ).logits
+            with following(route), self._invariant_calls() if self.is_recurrent else nullcontext():
+                logits: Tensor = self._model(
+                    input_ids=tokens[None],
+                    position_ids=positions[None],
+                    # Without a mask, transformers would take the row for several packed sequences.
+                    attention_mask=torch.ones_like(tokens[None]),
+                    use_cache=False,
+                    logits_to_keep=wanted,
+                ).logits
         finally:
             current_pass.reset(reset)
         return logits[0]
 
 
-class _Schedule:
+class Schedule:
     """The tokens of the next pass, and who waits for the logits after which."""
 
     def __init__(self, model: BlockModel) -> None:
         self._model = model
         self.rows: dict[Node, int] = {}
+        self.nodes: list[Node] = []
+        self.strands: list[Strand] = []
         self.waiting: dict[Node, list[Context]] = {}
         self._keys = 0
 
@@ -90,15 +112,16 @@ class _Schedule:
     def add(self, node: Node) -> None:
         if node not in self.rows:
             self.rows[node] = len(self.rows)
+            self.nodes.append(node)
             self._keys += node.position + 1
 
 
 class BatchedRunner:
     interleaves = True
 
-    def __init__(self, model: BlockModel, blocks: int) -> None:
+    def __init__(self, model: BlockModel, blocks: int, slots: int = 0) -> None:
         self._model = model
-        self._store = model.new_store(blocks)
+        self._store = model.new_store(blocks, slots)
         self._clear()
         self.tokens_computed = 0
 
@@ -117,7 +140,7 @@ class BatchedRunner:
             self._clear()
             plan = self._plan(contexts)
         wanted = [plan.rows[node] for node in plan.waiting]
-        logits = self._model.run(self._store, list(plan.rows), self._tree.take_forks(), wanted)
+        logits = self._model.run(self._store, plan.nodes, self._tree.take_forks(), wanted, plan.strands)
         self.tokens_computed += len(plan.rows)
         for node, row in zip(plan.waiting, logits, strict=True):
             self._logits[node] = row
@@ -134,7 +157,7 @@ class BatchedRunner:
         self._model.weights.load(update)
 
     def release(self) -> None:
-        self._store = self._model.new_store(self._store.blocks)
+        self._store = self._model.new_store(self._store.blocks, self._store.slots)
         self._clear()
         self._model.weights.release()
 
@@ -144,8 +167,8 @@ class BatchedRunner:
         # Recent logits let a request that arrives late catch up with its group at no cost.
         self._logits: OrderedDict[Node, Tensor] = OrderedDict()
 
-    def _plan(self, contexts: Sequence[Context]) -> _Schedule:
-        plan = _Schedule(self._model)
+    def _plan(self, contexts: Sequence[Context]) -> Schedule:
+        plan = Schedule(self._model)
         later = list(reversed(contexts))
         while later and not plan.full:
             context = later.pop()
@@ -155,7 +178,7 @@ class BatchedRunner:
             plan.waiting.setdefault(self._tips[context], []).append(context)
         return plan
 
-    def _extend(self, context: Context, plan: _Schedule, later: list[Context]) -> bool:
+    def _extend(self, context: Context, plan: Schedule, later: list[Context]) -> bool:
         """Plan the tokens that the cache lacks. False if the pass or the cache filled up first."""
         tip = self._follow(context)
         while tip.position + 1 < len(context.tokens):
@@ -176,6 +199,7 @@ class BatchedRunner:
         while tip.position + 1 < len(tokens) and tokens[tip.position + 1] in tip.children:
             tip = tip.children[tokens[tip.position + 1]]
         self._tree.hold(tip)
-        self.forget(context)
+        if context in self._tips:
+            self._tree.release(self._tips[context])
         self._tips[context] = tip
         return tip

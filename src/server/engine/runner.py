@@ -1,7 +1,7 @@
 """What the engine needs from a way of running the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -14,6 +14,10 @@ class Context:
     """The tokens of one sequence so far. The engine appends to them; a runner only reads."""
 
     tokens: list[int]
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,12 @@ from ...model.loading import load_model, model_width
 from ...model.precision import round_vectors
 from ...model.source import adapter_base, is_adapter
 from ..config import InferenceConfig
+from .attention import BlockStore
 from .batched import BatchedRunner, BlockModel
+from .hybrid import HybridRunner
 from .prefixes import BLOCK_SIZE
 from .runner import Runner
+from .states import FEWEST_SLOTS, slots_for
 from .steering import Steering
 from .trials import plain_logits, plain_runner, step_through, try_attention, try_batching
 from .updates import Update, UpdateReader
@@ -37,6 +40,8 @@ class LoadedModel:
     max_model_len: int
     deterministic: bool
     dtype: torch.dtype
+    unbatched_reason: str | None = None
+    """Why it is sampled one sequence at a time, if it is."""
 
 
 @must_fit("The server needs room for the model, and for its cache_gb.")
@@ -67,7 +72,7 @@ def _load_base(path: Path, config: InferenceConfig, context_length: int | None) 
             if dtype != torch.float32:
                 try_attention(model, tokens, expected, dtype)
             block_model = _with_kernels(model, config) if with_kernels else BlockModel(model)
-            block_bytes = try_batching(block_model, tokens, expected, length)
+            trial_store = try_batching(block_model, tokens, expected, length)
         except torch.OutOfMemoryError:
             raise  # A slower runner has other bits, so a busy GPU must not choose it.
         except Exception as error:  # A model that was not written for this can fail in any way.
@@ -77,9 +82,10 @@ def _load_base(path: Path, config: InferenceConfig, context_length: int | None) 
             if passed_over:
                 logger.warning("The server samples slowly, without its GPU kernels: %s", passed_over)
             return_freed_memory()  # Packing has freed a model's worth.
-            blocks, length = _size_cache(config, block_bytes, length)
+            blocks, slots, length = _size_cache(config, trial_store, length)
+            del trial_store
             steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
-            batched = BatchedRunner(block_model, blocks)
+            batched = (HybridRunner if slots else BatchedRunner)(block_model, blocks, slots)
             if device.type == "cuda":
                 # The first pass takes the cache's memory: now, before a trainer on the same GPU can.
                 step_through(batched, tokens[:1])
@@ -87,10 +93,12 @@ def _load_base(path: Path, config: InferenceConfig, context_length: int | None) 
         model = block_model = None  # type: ignore[assignment]
         gc.collect()  # The changed model refers to itself, and must go before the unchanged one is loaded.
         model = _load(base, device, dtype)
-    logger.info("This model cannot be batched exactly, so the server samples one sequence at a time.")
+    logger.info(
+        "This model cannot be batched exactly, so the server samples one sequence at a time: %s", passed_over
+    )
     runner, repeats = plain_runner(model, tokens, expected.exact, dtype)
     steering = Steering.of(model, path, device, vocabulary, config.ilql_beta)
-    return LoadedModel(runner, reader, steering, vocabulary, length, repeats, dtype)
+    return LoadedModel(runner, reader, steering, vocabulary, length, repeats, dtype, passed_over)
 
 
 def _suits_kernels(device: torch.device) -> bool:
@@ -109,14 +117,22 @@ def _load(path: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedMod
     return model
 
 
-def _size_cache(config: InferenceConfig, block_bytes: int, length: int) -> tuple[int, int]:
-    """The number of blocks, and the longest sequence that they are sure to hold."""
-    needed = -(-length // BLOCK_SIZE)
-    blocks = min(int(config.cache_limit_gb * 2**30) // block_bytes, 2 * config.max_sequences * needed)
+def _size_cache(config: InferenceConfig, like: BlockStore, length: int) -> tuple[int, int, int]:
+    """The numbers of blocks and of slots, and the longest sequence that they are sure to hold."""
+    needed, room, slots = -(-length // BLOCK_SIZE), int(config.cache_limit_gb * 2**30), 0
+    most_blocks, block_bytes = 2 * config.max_sequences * needed, like.bytes_per_block
+    if like.bytes_per_slot:
+        # Keys and values get half if they can use it, and more if the user's max_model_len needs that.
+        for_blocks = min(room // 2, most_blocks * block_bytes)
+        for_blocks = max(for_blocks, needed * block_bytes if config.max_model_len else 0)
+        slots = min(slots_for(config.max_sequences), (room - for_blocks) // like.bytes_per_slot)
+        slots = max(slots, FEWEST_SLOTS)
+        room -= slots * like.bytes_per_slot
+    blocks = 0 if room < 0 else min(room // block_bytes if block_bytes else most_blocks, most_blocks)
     if blocks >= needed:
-        return blocks, length
+        return blocks, slots, length
     holds = f"A cache of {config.cache_limit_gb:g} GiB holds {blocks * BLOCK_SIZE} of this model's tokens"
     if config.max_model_len is not None or blocks == 0:
         raise UserError(f"{holds}, but max_model_len is {length}. Raise the server's cache_gb.")
     logger.info("%s, so that is the longest sequence. For more, raise the server's cache_gb.", holds)
-    return blocks, blocks * BLOCK_SIZE
+    return blocks, slots, blocks * BLOCK_SIZE

@@ -9,11 +9,14 @@ from transformers import PreTrainedModel
 
 from ...core.errors import first_line
 from ...model.precision import widened
+from ...model.recurrent import reroute, without_kernels
+from .attention import BlockStore
 from .batched import BlockModel
 from .layers import Linear
 from .plain import PlainRunner
 from .prefixes import Block, Node
 from .runner import Context, Runner
+from .states import ZERO_SLOT, Strand
 
 logger = logging.getLogger(__name__)
 
@@ -35,35 +38,49 @@ class _StockLayers(BlockModel):
 
 def plain_logits(model: PreTrainedModel, tokens: list[int], dtype: torch.dtype) -> Expected:
     inputs = {"input_ids": torch.tensor([tokens], device=model.device), "use_cache": False}
-    with widened(dtype):
+    reroute(model)
+    with widened(dtype), without_kernels():
         exact = model(**inputs).logits[0]
-    return Expected(exact, exact if dtype == torch.float32 else model(**inputs).logits[0])
+    with without_kernels():
+        return Expected(exact, exact if dtype == torch.float32 else model(**inputs).logits[0])
 
 
 def try_attention(stock: PreTrainedModel, tokens: list[int], expected: Expected, dtype: torch.dtype) -> None:
     """In float32, since bfloat16's rounding would hide a small feature that our attention lacks."""
     model = _StockLayers(stock)
     with widened(dtype):
-        logits = model.run(model.new_store(1), _chain(tokens, 0), [], range(len(tokens)))
+        logits = _run(model, model.new_store(1, 1), [_chain(tokens, 0)])
     if not _close(logits, expected.exact):
         raise NotImplementedError("its logits differ from a plain forward pass")
 
 
-def try_batching(model: BlockModel, tokens: list[int], expected: Expected, length: int) -> int:
-    """Raise unless the model is right, and gives the same bits in a crowd. Returns the bytes of a block."""
-    store = model.new_store(3)
+def try_batching(model: BlockModel, tokens: list[int], expected: Expected, length: int) -> BlockStore:
+    """Raise unless the model is right, and gives the same bits in a crowd. Returns the store that it used."""
+    store = model.new_store(3, 2)
     ours, theirs = _chain(tokens, 0), _chain(tokens[::-1] * 3, 1)[:length]
     # A token at the last position exposes rotary embeddings that change with the longest sequence.
     far = Node(tokens[0], length - 1, Block((2,)))
     model.check(ours)
-    alone = [model.run(store, part, [], range(len(part))) for part in (ours[:-1], ours[-1:])]
+    last = len(ours) - 1
+    alone = [
+        model.run(store, ours[:last], [], range(last), [Strand(0, last, ZERO_SLOT, {last - 1: 1})]),
+        model.run(store, ours[last:], [], [0], [Strand(0, 1, 1, {0: 1})]),
+    ]
     if not _close(torch.cat(alone), expected.exact, expected.rounded):
         raise NotImplementedError("its logits differ from a plain forward pass")
-    crowd = [*theirs, far, *ours]
-    crowded = model.run(store, crowd, [], range(len(crowd) - len(ours), len(crowd)))
-    if not torch.equal(torch.cat(alone), crowded):
+    if not torch.equal(torch.cat(alone), _run(model, store, [theirs, [far], ours])):
         raise NotImplementedError("its logits depend on the batch")
-    return store.bytes_per_block
+    return store
+
+
+def _run(model: BlockModel, store: BlockStore, chains: list[list[Node]]) -> Tensor:
+    """The logits of the last of several sequences in one pass."""
+    nodes: list[Node] = []
+    strands = []
+    for chain in chains:
+        strands.append(Strand(len(nodes), len(chain), ZERO_SLOT))
+        nodes += chain
+    return model.run(store, nodes, [], range(strands[-1].start, len(nodes)), strands)
 
 
 def _chain(tokens: list[int], block: int) -> list[Node]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..prefixes import BLOCK_SIZE, Fork, Node
+from ..states import ZERO_SLOT, Strand
 
-_COLUMNS = 8
+_COLUMNS = 11
 _UNTOUCHED = -1
 
 
@@ -32,6 +33,12 @@ class PassLayout:
     """The rows after which logits are computed."""
     blocks: Tensor
     """The blocks that the pass writes to, and then -1."""
+    strand_lengths: Tensor
+    """At the first row of each strand, and 0 at the others. A row that is in none is one by itself."""
+    sources: Tensor
+    """At those rows too, the slot of the state that the strand starts from."""
+    targets: Tensor
+    """The slot that takes the state after each row, or -1."""
     origins: Tensor
     """For each slot of those: a row of the pass, -1 to leave it as it is, or -2 - s to copy slot s."""
     tables: Tensor
@@ -45,7 +52,13 @@ class PassLayout:
         return cls(*buffer.split([*[rows] * _COLUMNS, rows * BLOCK_SIZE, len(buffer) - cls.size(rows, 0)]))
 
 
-def pack(nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int], rows: int) -> Tensor:
+def pack(
+    nodes: Sequence[Node],
+    forks: Sequence[Fork],
+    wanted: Sequence[int],
+    rows: int,
+    strands: Sequence[Strand] = (),
+) -> Tensor:
     """The start of the buffer, on the host, for a pass that is padded to `rows`."""
     starts: dict[int, int] = {}
     tables: list[int] = []
@@ -57,7 +70,7 @@ def pack(nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int], ro
 
     count, row = len(nodes), np.arange(rows)
     columns = np.zeros((_COLUMNS, rows), np.int64)
-    tokens, positions, places, before, remaining, table_starts, wanted_rows, blocks = columns
+    tokens, positions, places, before, remaining, table_starts, wanted_rows, blocks = columns[:-3]
     tokens[:count] = [node.token for node in nodes]
     positions[:count] = [node.position for node in nodes]
     table_starts[:count] = [starts[node.block.table[-1]] for node in nodes]
@@ -72,8 +85,15 @@ def pack(nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int], ro
     blocks[:] = -1
     blocks[: len(indices)] = list(indices)
 
+    lengths, sources, targets = columns[-3:]
+    lengths[sum(strand.length for strand in strands) :], sources[:], targets[:] = 1, ZERO_SLOT, -1
+    for strand in strands:
+        lengths[strand.start], sources[strand.start] = strand.length, strand.source
+        for place, slot in strand.saves.items():
+            targets[strand.start + place] = slot
+
     origins = np.full((rows, BLOCK_SIZE), _UNTOUCHED, np.int64)
-    origins[[indices[node.block.table[-1]] for node in nodes], offsets] = row[:count]
+    origins[np.array([indices[node.block.table[-1]] for node in nodes], np.int64), offsets] = row[:count]
     for fork in forks:
         # What this pass writes to the source is taken from where it comes, so no copy waits for another.
         copied = -2 - (fork.source * BLOCK_SIZE + np.arange(fork.length))
@@ -81,4 +101,4 @@ def pack(nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int], ro
             written = origins[indices[fork.source], : fork.length]
             copied = np.where(written == _UNTOUCHED, copied, written)
         origins[indices[fork.target], : fork.length] = copied
-    return torch.from_numpy(np.concatenate([columns.ravel(), origins.ravel(), tables]))
+    return torch.from_numpy(np.concatenate([columns.ravel(), origins.ravel(), np.array(tables, np.int64)]))

@@ -11,14 +11,18 @@ from transformers import PreTrainedModel
 
 from ....core.memory import collector_paused
 from ....model.devices import send
+from ....model.recurrent import without_kernels
 from ..attention import BlockStore
 from ..batched import BlockModel
 from ..layers import Linear
 from ..prefixes import BLOCK_SIZE, Fork, Node
+from ..recurrent import InvariantCalls
+from ..states import ZERO_SLOT, Strand
 from .attention import AttentionTrial, PagedPass, PagedStore
 from .experts import use_expert_kernels
 from .layers import KernelLinear, use_kernels
 from .layout import PassLayout, pack
+from .recurrent import KernelCalls, KernelRoute
 
 # Multiples of 16, so that every size has the same alignment, for which Triton compiles the same code.
 _PASS_ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -64,8 +68,10 @@ def _refusing_syncs() -> Iterator[None]:
 class _GraphStore(PagedStore):
     """The cache, with the graphs that hold its addresses and their buffers. They are freed together."""
 
-    def __init__(self, blocks: int) -> None:
-        super().__init__(blocks)
+    def __init__(self, blocks: int, slots: int) -> None:
+        super().__init__(blocks, slots)
+        self.sizes: set[int] = set()
+        """Those that `graphs` has captured."""
         self.graphs: Graphs | None = None
         self.captured: object = None
         self.inputs = self.logits = torch.empty(0)
@@ -83,26 +89,35 @@ class GraphModel(BlockModel):
         use_expert_kernels(model)
         return use_kernels(model)
 
-    def new_store(self, blocks: int) -> BlockStore:
-        return _GraphStore(blocks)
+    def new_store(self, blocks: int, slots: int = 0) -> BlockStore:
+        return _GraphStore(blocks, slots)
+
+    def _invariant_calls(self) -> InvariantCalls:
+        return KernelCalls()
 
     def is_full(self, tokens: int, keys: int) -> bool:
         return tokens >= _PASS_ROWS[-1] or keys >= _PASS_KEYS
 
     def run(
-        self, store: BlockStore, nodes: Sequence[Node], forks: Sequence[Fork], wanted: Sequence[int]
+        self,
+        store: BlockStore,
+        nodes: Sequence[Node],
+        forks: Sequence[Fork],
+        wanted: Sequence[int],
+        strands: Sequence[Strand] = (),
     ) -> Tensor:
         rows = next(rows for rows in _PASS_ROWS if rows >= len(nodes))
-        return self._replay(store, pack(nodes, forks, wanted, rows), rows)[: len(wanted)].clone()
+        return self._replay(store, pack(nodes, forks, wanted, rows, strands), rows)[: len(wanted)].clone()
 
     def check(self, nodes: Sequence[Node]) -> None:
         """The attention kernel must be right, and the smallest pass must agree with the largest."""
+        store, wanted, rows = self.new_store(1, 1), range(len(nodes)), _PASS_ROWS[-1]
         zeros = torch.zeros(_PASS_ROWS[0], dtype=torch.int64, device=self._device)
-        with torch.cuda.device_of(zeros):
-            self._forward(AttentionTrial(), zeros, zeros, zeros)
-        store, wanted, rows = self.new_store(1), range(len(nodes)), _PASS_ROWS[-1]
-        largest = self._replay(store, pack(nodes, [], wanted, rows), rows, is_trial=True)
-        if not torch.equal(largest[: len(nodes)].clone(), self.run(store, nodes, [], wanted)):
+        with torch.cuda.device_of(zeros), without_kernels():
+            self._forward(AttentionTrial(), None, zeros, zeros, zeros)
+        strands = [Strand(0, len(nodes), ZERO_SLOT)]
+        largest = self._replay(store, pack(nodes, [], wanted, rows, strands), rows, is_trial=True)
+        if not torch.equal(largest[: len(nodes)].clone(), self.run(store, nodes, [], wanted, strands)):
             raise NotImplementedError("its logits depend on the size of the pass")
 
     def _replay(self, store: BlockStore, inputs: Tensor, rows: int, *, is_trial: bool = False) -> Tensor:
@@ -112,19 +127,24 @@ class GraphModel(BlockModel):
             tables = _PASS_KEYS // BLOCK_SIZE + _PASS_ROWS[-1] + store.blocks
             size = PassLayout.size(_PASS_ROWS[-1], tables)
             store.inputs = torch.zeros(size, dtype=torch.int64, device=self._device)
-        store.inputs[: len(inputs)] = send(inputs, self._device)
         # Steering works through hooks, which a graph holds as they were.
         program = (self.weights.program, *self._model._forward_hooks)
         with torch.cuda.device_of(store.inputs):  # Triton launches on the current device.
             if store.graphs is None or store.captured != program:
-                store.graphs, store.captured = Graphs(), program
-            store.graphs.run(rows, partial(self._compute, store, rows), is_trial=is_trial)
+                store.graphs, store.captured, store.sizes = Graphs(), program, set()
+            # A capture runs its pass twice, which would move a state on twice. So it gets an empty one.
+            is_new = self.is_recurrent and rows not in store.sizes
+            for each in (pack([], [], [], rows), inputs) if is_new else (inputs,):
+                store.inputs[: len(each)] = send(each, self._device)
+                store.graphs.run(rows, partial(self._compute, store, rows), is_trial=is_trial)
+            store.sizes.add(rows)
         return store.logits
 
     def _compute(self, store: _GraphStore, rows: int) -> None:
         layout = PassLayout.over(store.inputs, rows)
         wanted = layout.wanted[: self._most_wanted]
-        logits = self._forward(PagedPass(store, layout), layout.tokens, layout.positions, wanted)
+        attention, route = PagedPass(store, layout), KernelRoute(store, layout)
+        logits = self._forward(attention, route, layout.tokens, layout.positions, wanted)
         if not len(store.logits):
             store.logits = logits.new_empty(self._most_wanted, logits.shape[1])
         store.logits[: len(logits)] = logits

@@ -1,0 +1,62 @@
+"""Recurrent layers through the whole GPU path."""
+
+import pytest
+import torch
+
+from rl.model.recurrent import Convolution, Scan, Terms
+from rl.server.engine.attention import BlockStore
+from rl.server.engine.cuda import recurrent
+from rl.server.engine.cuda.layout import PassLayout, pack
+from rl.server.engine.generation import SequenceRequest
+from rl.server.engine.recurrent import StatePass
+from rl.server.engine.states import ZERO_SLOT, Strand
+from tests.server.engine.cuda.test_model import ORDERS, SMALL, has_kernels
+from tests.server.engine.test_engine import (
+    assert_matches_forward_pass,
+    prompt,
+    sample,
+    sample_cold_and_alone,
+    start,
+)
+from tests.support.architectures import build_hybrid
+
+pytestmark = [pytest.mark.any_device, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+@pytest.mark.parametrize("is_delta", [True, False])
+def test_the_kernels_agree_with_torch_on_ragged_sizes_with_forks_and_states_in_place(
+    device, monkeypatch, is_delta
+):
+    monkeypatch.setattr(recurrent, "_STATE_TILE", 32)
+    monkeypatch.setattr(recurrent, "_CHANNELS", 16)
+    generator = torch.Generator().manual_seed(0)
+
+    def numbers(*shape):
+        return torch.randn(shape, generator=generator).to(device)
+
+    weight, bias, stores = numbers(21, 3), numbers(21), [BlockStore(0, 4), BlockStore(0, 4)]
+    for strands in (
+        [Strand(0, 5, ZERO_SLOT, {0: 1, 4: 2})],
+        [Strand(0, 1, 1, {0: 3}), Strand(1, 2, 2, {1: 2}), Strand(3, 2, 1)],
+        [Strand(0, 3, 3), Strand(3, 2, 2)],
+    ):
+        query, key = numbers(1, 5, 4, 6).split(2, dim=2)
+        terms = Terms(query, key, numbers(1, 5, 4, 7), -numbers(1, 5, 4).abs(), numbers(1, 5, 4).sigmoid())
+        convolution, scan = (
+            Convolution(numbers(5, 30)[:, :21], weight, bias, True, None),
+            Scan(terms, is_delta, None),
+        )
+        layout = PassLayout.over(pack([], [], [], 16, strands).to(device), 16)
+        found, expected = recurrent.KernelRoute(stores[0], layout), StatePass(stores[1], strands, device)
+        torch.testing.assert_close(found.convolve(convolution), expected.convolve(convolution))
+        torch.testing.assert_close(found.scan(scan), expected.scan(scan))
+
+
+def test_a_hybrid_is_right_and_a_capture_moves_no_state_on_twice(tmp_path):
+    path = build_hybrid(tmp_path, "delta rule", linear_num_key_heads=1, linear_num_value_heads=1)
+    orders = [*ORDERS, SequenceRequest(prompt(17), 2, 2)]
+    with start(path, **SMALL) as engine:
+        assert has_kernels(engine)
+        crowded = sample(engine, orders)
+        assert_matches_forward_pass(path, orders, crowded)
+        assert sample_cold_and_alone(engine, path, orders[:1]) == crowded[:1]
