@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,6 +67,10 @@ class StoredAdapter:
         # Copies, because a mapped tensor's alignment changes how some kernels round.
         copies = {key: tensor.to(torch.float32, copy=True) for key, tensor in found.items()}
         return cls(folder, rank, scale, {n: Factors(*(copies[key] for key in _keys(n))) for n in names})
+
+    def without(self, towers: tuple[str, ...]) -> Self:
+        """Text never reaches the layers whose names begin so."""
+        return replace(self, layers={n: each for n, each in self.layers.items() if not n.startswith(towers)})
 
     def check_fit(self, shapes: Mapping[str, torch.Size], transposed: Collection[str]) -> None:
         """Raise unless every layer fits a model whose weights have these shapes."""

@@ -3,7 +3,6 @@
 Only training needs peft: `load_model` and the server read an adapter's folder without it.
 """
 
-import copy
 import importlib.util
 import json
 import math
@@ -21,7 +20,7 @@ from ..core.errors import UserError, first_line
 from ..core.seeds import derive_seed
 from .adapter_config import LoraConfig
 from .adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weights
-from .loading import load_model
+from .loading import load_model, towers_of
 from .precision import adapted
 from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_PIN, ModelSource, adapter_base, base_pin, is_adapter
 from .weights import WeightLayout, write_folder
@@ -58,7 +57,6 @@ class Adapter:
         self._texts = {
             ADAPTER_CONFIG: json.dumps(settings, indent=2, sort_keys=True) + "\n",
             BASE_PIN: json.dumps({"pin": self._base.pin}) + "\n",
-            **_generation_file(self.model),
         }
         self._layers = _inject(self.model, settings, names)
         for name, factors in self._layers.items():
@@ -101,6 +99,10 @@ class Adapter:
         self._take(StoredAdapter.read(folder))
 
     def _take(self, stored: StoredAdapter) -> None:
+        # Release bd49dfd also adapted a model's towers, where nothing ever trained.
+        towers = towers_of(self.model)
+        if not any(factors.up.any() for name, factors in stored.layers.items() if name.startswith(towers)):
+            stored = stored.without(towers)
         self._check_settings(stored)
         stored.check_fit(self._layout.shapes, self._layout.transposed)
         for name, factors in self._layers.items():
@@ -158,6 +160,7 @@ def _peft_settings(
     """Only keys that every release of peft knows, so that the folder's bytes do not depend on the release."""
     kinds = _kinds(layers)
     kinds_suffice = [name for name, _ in model.named_modules() if _matches(name, kinds)] == layers
+    kinds_suffice &= not towers_of(model)  # Other programs load them, and would find such layers there too.
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -170,15 +173,6 @@ def _peft_settings(
         "fan_in_fan_out": f"{layers[0]}.weight" in transposed_weights(model),
         "target_modules": kinds if kinds_suffice else layers,
     }
-
-
-def _generation_file(model: PreTrainedModel) -> dict[str, str]:
-    """It takes config.json's end tokens too: transformers looks for whole weights beside a config.json."""
-    generation: Any = copy.deepcopy(model.generation_config)
-    ends = (generation.eos_token_id, getattr(model.config.get_text_config(), "eos_token_id", None))
-    tokens = [token for end in ends for token in ([end] if isinstance(end, int) else end or [])]
-    generation.eos_token_id = list(dict.fromkeys(tokens)) or None
-    return {"generation_config.json": generation.to_json_string()}
 
 
 def _inject(model: PreTrainedModel, settings: dict[str, Any], layers: Sequence[str]) -> dict[str, Factors]:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from transformers.utils import logging as transformers_logging
 from ..core.errors import UserError, first_line
 from ..core.memory import drop_mapped_pages
 from .adapter_files import StoredAdapter
+from .dequantise import plain_tensors
 from .shards import WHOLE, Share
-from .source import adapter_base, is_adapter, weight_files
+from .source import adapter_base, is_adapter, quantisation_of, weight_files
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _BYTES_BETWEEN_DROPS = 32 << 20
@@ -31,25 +33,31 @@ def load_model(
     """The model in `path`, in evaluation mode. No code of the model's own is run.
 
     Its matrices are in `dtype`, and its vectors and buffers in float32. They go to `device` one at a time.
-    An adapter's folder gives its base model, with the adapter merged in.
+    An adapter's folder gives its base model, with the adapter merged in. A quantisation is undone, and the
+    towers for images and sound are left out.
     """
+    model = _load(path, device, dtype, share)
+    _drop_towers(model)
+    torch.nn.Module.to(model, device).eval()
+    return model
 
+
+def _load(path: Path, device: torch.device | str, dtype: torch.dtype, share: Share) -> PreTrainedModel:
     def keep(tensor: Tensor) -> Tensor:
         return share.copy(tensor, device, dtype if tensor.dim() > 1 else torch.float32)
 
     if is_adapter(path):
         adapter = StoredAdapter.read(path)
         # So that the sum is rounded only once.
-        model = load_model(adapter_base(path).path, "cpu", torch.float32, share)
+        model = _load(adapter_base(path).path, "cpu", torch.float32, share)
         adapter.merge_into(model, keep)
     else:
         model = _from_pretrained(path, keep)
         _remove_shortcuts(model)
-    torch.nn.Module.to(model, device).eval()
     return model
 
 
-def empty_model(path: Path) -> PreTrainedModel:
+def empty_model(path: Path, *, with_towers: bool = False) -> PreTrainedModel:
     """The model in `path` from its config alone: its weights have shapes, and take no memory."""
     path = adapter_base(path).path if is_adapter(path) else path
     try:
@@ -60,7 +68,14 @@ def empty_model(path: Path) -> PreTrainedModel:
             )
     except Exception as error:
         raise UserError(f"Cannot load {path} as a causal language model: {first_line(error)}") from error
+    if not with_towers:
+        _drop_towers(model)
     return model
+
+
+def towers_of(model: torch.nn.Module) -> tuple[str, ...]:
+    """How the names begin of the weights that were left out."""
+    return getattr(model, "_dropped_towers", ())
 
 
 def model_width(path: Path) -> int:
@@ -68,13 +83,18 @@ def model_width(path: Path) -> int:
 
 
 def _from_pretrained(path: Path, keep: Callable[[Tensor], Tensor]) -> PreTrainedModel:
+    load: Any = partial(AutoModelForCausalLM.from_pretrained, path, trust_remote_code=False)
+    if quantisation_of(path):
+        # transformers never learns of it, and so cannot keep it on a GPU that has kernels for it.
+        empty = empty_model(path)
+        for config in (empty.config, empty.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
+        load = partial(type(empty).from_pretrained, None, config=empty.config, state_dict=plain_tensors(path))
     try:
         with quiet_transformers(), _one_at_a_time(weight_files(path), keep):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                path,
+            loaded = load(
                 dtype=torch.float32,
                 use_safetensors=True,
-                trust_remote_code=False,
                 local_files_only=True,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -87,6 +107,7 @@ def _from_pretrained(path: Path, keep: Callable[[Tensor], Tensor]) -> PreTrained
         raise UserError(f"{path} lacks {len(missing)} of the model's weights, such as {missing[0]}.")
     if mismatched := sorted(loaded[1]["mismatched_keys"]):
         raise UserError(f"The shape of {mismatched[0][0]} in {path} is not what its config.json says.")
+    model.name_or_path = str(path)
     return model
 
 
@@ -129,10 +150,28 @@ def _half_type(files: list[Path]) -> torch.dtype | None:
     return _HALF_TYPES.get(found.pop()) if len(found) == 1 else None
 
 
+def _drop_towers(model: PreTrainedModel) -> None:
+    """Text never reaches them, and an optimizer would still keep state for them and decay them."""
+    base, dropped = model.base_model, []
+    if base is model or not hasattr(base, "language_model"):
+        return
+    for name, part in list(base.named_children()):
+        # Gemma 3n embeds some token ids outside its language model.
+        embeds_ids = not isinstance(part, PreTrainedModel) and any(
+            isinstance(child, torch.nn.Embedding) for child in part.children()
+        )
+        if name != "language_model" and not embeds_ids and any(True for _ in part.parameters()):
+            setattr(base, name, None)
+            dropped.append(f"{model.base_model_prefix}.{name}.")
+    vars(model)["_dropped_towers"] = tuple(dropped)
+
+
 def _remove_shortcuts(model: PreTrainedModel) -> None:
     config: Any = model.config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default kernel leaves the cap out.
+    if getattr(config, "output_router_logits", False):
+        config.output_router_logits = False  # Their loss is never used, and cannot take a tree's mask.
     if getattr(config, "rescale_every", 0):
         config.rescale_every = 0  # RWKV would rescale its weights in place, to suit half precision.
 

@@ -33,8 +33,7 @@ class Share:
 
     def copy(self, tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
         """Of the same shape. The other processes' rows are neither read nor given memory."""
-        if not tensor.is_floating_point() or tensor.itemsize == 1:
-            dtype = tensor.dtype  # Quantised numbers mean nothing without their scales.
+        dtype = dtype if tensor.is_floating_point() else tensor.dtype
         if tensor.shape not in self.shapes:
             return tensor.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         pages = mmap.mmap(-1, tensor.numel() * dtype.itemsize, mmap.MAP_PRIVATE)

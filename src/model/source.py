@@ -5,12 +5,13 @@ import json
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from ..core.config import ModelConfig
 from ..core.errors import UserError, first_line
+from .quantisation import Quantisation
 
 logger = logging.getLogger(__name__)
 
@@ -19,21 +20,23 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_PIN = "adapter_base.json"
 INDEX_FILE = "model.safetensors.index.json"
-_NEEDED = [
-    "config.json",
-    "generation_config.json",
-    "model*.safetensors",
-    INDEX_FILE,
-    "*token*.json",
-    "*.model",
-    "*.tiktoken",
-    "*.jinja",
-    "chat_template.json",
-    "vocab.*",
-    "merges.txt",
+TOKENIZER_FILES = [
+    *("*token*.json", "*.model", "*.tiktoken", "*.jinja", "chat_template.json", "vocab.*", "merges.txt"),
 ]
+SIDE_FILES = [
+    *TOKENIZER_FILES,
+    *("*.json", "*.txt", "*.md", "*.yaml", "*.py", "*.codes", "*.spm", "LICEN?E*", "NOTICE*", "*POLICY*"),
+]
+"""What a saved model takes over from its source. Code is copied, and never run."""
+NOT_SIDE_FILES = [
+    *(".*", "README.md", "*.index.json", "*quant*config.json", ADAPTER_CONFIG, BASE_PIN),
+    *("lineage.json", "*results.json", "trainer_state.json"),
+]
+"""These describe the source's own weights, or how they were trained."""
+_WEIGHTS = ["model*.safetensors", INDEX_FILE]
+_NEEDED = ["config.json", "generation_config.json", *_WEIGHTS, *TOKENIZER_FILES]
 # Exports for other runtimes, and the makers' own formats, sit in subfolders.
-_UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "checkpoint-*/*"]
+_UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*", ADAPTER_CONFIG]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,17 @@ class ModelSource:
 
 def resolve_model(config: ModelConfig) -> ModelSource:
     """Check a model's or an adapter's folder, or fetch a hub model into the cache."""
+    source = _resolve(config)
+    if quantisation := quantisation_of(source.path):
+        logger.warning(
+            "%s is quantised with %s. That is undone as it loads: it runs, trains and is saved as plain "
+            "weights, which take more memory.",
+            *(source.name, quantisation.method),
+        )
+    return source
+
+
+def _resolve(config: ModelConfig) -> ModelSource:
     folder = Path(config.name).expanduser()
     if folder.is_dir():
         if config.revision is not None:
@@ -68,6 +82,12 @@ def resolve_model(config: ModelConfig) -> ModelSource:
 def is_adapter(folder: Path) -> bool:
     has_own_weights = (folder / WEIGHTS_FILE).is_file() or (folder / INDEX_FILE).is_file()
     return (folder / ADAPTER_CONFIG).is_file() and not has_own_weights
+
+
+def quantisation_of(folder: Path) -> Quantisation | None:
+    """Of a model, or of an adapter's base. Raises `UserError` for one that cannot be undone."""
+    folder = adapter_base(folder).path if is_adapter(folder) else folder
+    return Quantisation.of(folder, read_json_object(folder / "config.json"), weight_files(folder))
 
 
 def base_pin(adapter: Path) -> str | None:
@@ -130,7 +150,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 def _find_base(name: str, revision: str | None) -> ModelSource:
     folder = Path(name).expanduser()
     if revision is not None or not folder.is_dir():
-        return resolve_model(ModelConfig(name=name, revision=revision))
+        return _resolve(ModelConfig(name=name, revision=revision))
     return ModelSource(name, folder.resolve(), _remembered_checksum(_checked_weights(folder, name)))
 
 
@@ -200,7 +220,7 @@ def _download(config: ModelConfig) -> Path:
 
 
 def _fetch(name: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import tqdm
 
     found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, INDEX_FILE)]
@@ -215,8 +235,10 @@ def _fetch(name: str, revision: str | None) -> Path:
                 super().__init__(*args, **{**options, "leave": False, **hidden})  # type: ignore[no-untyped-call]
                 bars.callback(self.close)
 
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=_NEEDED, ignore_patterns=_UNNEEDED, tqdm_class=Bar
-            )
-        )
+        fetch = partial(snapshot_download, name, revision=revision, ignore_patterns=_UNNEEDED, tqdm_class=Bar)
+        try:
+            return Path(fetch(allow_patterns=[*_WEIGHTS, *SIDE_FILES]))
+        except errors.LocalEntryNotFoundError:
+            snapshot = Path(fetch(allow_patterns=_NEEDED))
+            logger.warning("Without the hub, saved models get only those files of %s that are cached.", name)
+            return snapshot

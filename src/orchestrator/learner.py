@@ -151,11 +151,14 @@ class Learner:
 
     def _hand_over(self, client: InferenceClient) -> HandOver:
         cards = [replica.card for replica in client.replicas]
-        how = HandOver("bfloat16" if all(card.dtype == "bfloat16" for card in cards) else "float32")
+        how = HandOver(
+            "bfloat16" if all(card.dtype == "bfloat16" for card in cards) else "float32",
+            as_published=any(card.kind != "rl" for card in cards),
+        )
         if not self._sharing.host:
             return how
         free = next(slot for slot in itertools.count() if slot not in self._folders.values())
-        return replace(how, slot=free, as_published=any(card.kind != "rl" for card in cards))
+        return replace(how, slot=free)
 
     def _is_long_turn(self, batch: Batch) -> bool:
         tokens = sum(sample.rollout.sampled_tokens for sample in batch.samples)

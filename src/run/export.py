@@ -3,35 +3,34 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import tomli
 import torch
 from huggingface_hub import try_to_load_from_cache
-from safetensors.torch import load_file, save_file
 
 from ..core.config import ModelConfig
 from ..core.errors import UserError
 from ..core.text import read_text
+from ..model.dequantise import plain_tensors
 from ..model.heads import HEADS_FOLDER
-from ..model.loading import load_model
-from ..model.source import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    adapter_base,
-    is_adapter,
-    resolve_model,
-    weight_files,
-)
+from ..model.loading import empty_model
+from ..model.original import stored_tensors
+from ..model.side_files import for_weights, read_side_files, write_side_files
+from ..model.source import ADAPTER_WEIGHTS, WEIGHTS_FILE, adapter_base, is_adapter, resolve_model
+from ..model.stored_names import StoredNames
+from ..model.tensor_files import FileLayout, LazyTensor, MappedWeights, size_of, write_index, write_lazy
 from ..model.tokenizer import ChatTokenizer
-from ..model.weights import MappedWeights, named_weights
 from .lineage import read_lineage, write_model_card
 
 logger = logging.getLogger(__name__)
 
 _NEARLY_ALL = 0.95
+_SHARD_BYTES = 5 * 10**9
+
+Tensors = Mapping[str, LazyTensor]
 
 
 def export_model(source: Path, out: Path, dtype: str, *, keep_adapter: bool = False) -> None:
@@ -46,30 +45,75 @@ def export_model(source: Path, out: Path, dtype: str, *, keep_adapter: bool = Fa
         staging.rename(out)
 
 
+def write_plain(source: Path, folder: Path, dtype: str) -> None:
+    """A model's folder again, a tensor at a time, with any adapter merged and any quantisation undone."""
+    shards = list(_shards(_rounded(source, stored_tensors(source), dtype)))
+    if len(shards) == 1:
+        write_lazy(folder / WEIGHTS_FILE, shards[0])
+    else:
+        files = {f"model-{at:05}-of-{len(shards):05}.safetensors": each for at, each in enumerate(shards, 1)}
+        write_index(folder, {file: write_lazy(folder / file, shard) for file, shard in files.items()})
+    files_beside = read_side_files(source, ChatTokenizer.load(source).end_token_ids)
+    write_side_files(for_weights(files_beside, dtype), folder)
+
+
 def _write_whole(source: Path, folder: Path, dtype: str) -> None:
-    model = load_model(source, torch.device("cpu"))
+    write_plain(source, folder, dtype)
     if dtype != "float32":
-        _warn_of_rounding(source, named_weights(model), dtype)
-    torch.nn.Module.to(model, getattr(torch, dtype))
-    _require_finite(model.parameters(), dtype)
-    model.save_pretrained(folder)
-    ChatTokenizer.load(source).save(folder)
+        _warn_of_rounding(source, plain_tensors(folder), dtype)
     if (source / HEADS_FOLDER).is_dir():
         shutil.copytree(source / HEADS_FOLDER, folder / HEADS_FOLDER)
 
 
 def _write_adapter(source: Path, folder: Path, dtype: str) -> None:
-    stored = load_file(source / ADAPTER_WEIGHTS)
-    tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in stored.items()}
-    _require_finite(tensors.values(), dtype)
+    stored = MappedWeights([source / ADAPTER_WEIGHTS])
+    tensors = {name: _cast(tensor, getattr(torch, dtype)) for name, tensor in stored.items()}
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(ADAPTER_WEIGHTS))
-    save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS)
+    FileLayout(tensors).write(folder / ADAPTER_WEIGHTS, tensors.items())
 
 
-def _warn_of_rounding(source: Path, weights: Mapping[str, torch.Tensor], dtype: str) -> None:
+def _rounded(source: Path, tensors: Tensors, dtype: str) -> Tensors:
+    """What did not train is never widened, and what a model always holds in float32 is not rounded."""
+    model, wanted = empty_model(source), getattr(torch, dtype)
+    names, strict = StoredNames(model, tensors), getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    unused, buffers = set(names.unused), dict(model.named_buffers())
+    exact = {
+        name
+        for own, stored in names.renamed.items()
+        if own in buffers or any(part in own for part in strict)
+        for name in stored
+    }
+
+    def rounded(name: str, tensor: LazyTensor) -> LazyTensor:
+        kind = torch.float32 if name in exact else wanted
+        if not tensor.dtype.is_floating_point or (name in unused and tensor.dtype.itemsize <= kind.itemsize):
+            return tensor
+        return LazyTensor(tensor.shape, kind, lambda: _cast(tensor.read(), kind))
+
+    return {name: rounded(name, tensor) for name, tensor in tensors.items()}
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if not (rounded := tensor.to(dtype)).isfinite().all() and tensor.isfinite().all():
+        name = str(dtype).removeprefix("torch.")
+        raise UserError(f"Some weights are too large for {name}. Use --dtype bfloat16 or float32.")
+    return rounded
+
+
+def _shards(tensors: Tensors) -> Iterator[Tensors]:
+    shard: dict[str, LazyTensor] = {}
+    size = 0
+    for name, tensor in sorted(tensors.items()):
+        if shard and size + size_of(tensor) > _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = tensor, size + size_of(tensor)
+    yield shard
+
+
+def _warn_of_rounding(source: Path, rounded: Tensors, dtype: str) -> None:
     """A weight that has moved by less than half a step of the coarser type is rounded back to its start."""
-    left = _share_left(weights, _starting_weights(source), getattr(torch, dtype))
+    left = _share_left(stored_tensors(source), rounded, _starting_weights(source))
     way_out = "--keep-adapter or --dtype float32" if is_adapter(source) else "--dtype float32"
     if left is None:
         logger.warning(
@@ -85,35 +129,28 @@ def _warn_of_rounding(source: Path, weights: Mapping[str, torch.Tensor], dtype: 
         )
 
 
-def _share_left(
-    weights: Mapping[str, torch.Tensor], start: Mapping[str, torch.Tensor], dtype: torch.dtype
-) -> float | None:
+def _share_left(weights: Tensors, rounded: Tensors, start: Tensors) -> float | None:
     """The rounded model's update, projected on the true one."""
     names = [name for name, weight in weights.items() if name in start and start[name].shape == weight.shape]
     left = whole = 0.0
     for name in names:
-        before, after = start[name], weights[name]
-        update = after - before
-        left += float((update * (after.to(dtype).float() - before.to(dtype).float())).sum())
+        before, kept = start[name].read(), rounded[name].read()
+        update = weights[name].read().float() - before.float()
+        left += float((update * (kept.float() - before.to(kept.dtype).float())).sum())
         whole += float(update.square().sum())
     return None if not names else left / whole if whole else 1.0
 
 
-def _starting_weights(source: Path) -> Mapping[str, torch.Tensor]:
+def _starting_weights(source: Path) -> Tensors:
     """Those that the run pinned, if they are on this machine. Nothing is downloaded for a figure."""
     with suppress(UserError, OSError, LookupError, ValueError):
         if is_adapter(source):
-            return MappedWeights(weight_files(adapter_base(source).path))
+            return plain_tensors(adapter_base(source).path)
         name = tomli.loads(read_text(source.parent / "config.toml"))["model"]["name"]
         pin = read_lineage(source)[-1].pin
         if not pin.startswith("sha256:"):
             if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=pin), str):
-                return MappedWeights(weight_files(Path(cached).parent))
+                return plain_tensors(Path(cached).parent)
         elif Path(name).expanduser().is_dir() and (start := resolve_model(ModelConfig(name=name))).pin == pin:
-            return MappedWeights(weight_files(start.path))
+            return plain_tensors(start.path)
     return {}
-
-
-def _require_finite(tensors: Iterable[torch.Tensor], dtype: str) -> None:
-    if not all(tensor.isfinite().all() for tensor in tensors):
-        raise UserError(f"Some weights are too large for {dtype}. Use --dtype bfloat16 or float32.")

@@ -4,16 +4,20 @@ import logging
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from ..core.disk import writing
 from ..core.errors import RunError, UserError
-from ..model.source import ModelSource
+from ..model.source import ModelSource, is_adapter, quantisation_of
 from ..orchestrator.clients.config import ClientConfig
 from ..server.config import InferenceConfig
 from ..server.process import ServerProcess, embedded_program
 from ..server.vllm import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
 from .config import RunConfig
+from .folder import RunFolder
 from .ranks import count_workers
 
 if TYPE_CHECKING:
@@ -114,25 +118,45 @@ def start_serving(
     client, inference = config.orchestrator.client, config.inference.model_copy(update={"threads": threads})
     # Half the client's patience, so that a restart comes before requests give up.
     patience = min(client.connect_timeout, max(client.timeout, 120.0)) / 2
-    if client.base_url:
-        programs = []
-    elif inference.engine == "vllm":
-        if trains and config.trainer.lora is None:
-            refuse_stale_output_layer(source, inference)
-        # It would reserve memory for the model's whole context, and it is silent for minutes as it starts.
-        length = inference.max_model_len or _longest_sequence(config, source)
-        inference = inference.model_copy(update={"max_model_len": length, "gpus": _vllm_gpus(config)})
-        sleeps, patience = trains and vllm_shares_gpus(config), client.connect_timeout
-        programs = vllm_programs(source, inference, _adapters(config), sleeps=sleeps, settled=settled)
-        logger.info("Starting vLLM, which may take minutes.")
-    else:
-        programs = [embedded_program(source, inference, settled)]
     with ExitStack() as cleanup:
+        if client.base_url:
+            programs = []
+        elif inference.engine == "vllm":
+            if trains and config.trainer.lora is None:
+                refuse_stale_output_layer(source, inference)
+            # It would reserve memory for the model's whole context, and is silent for minutes as it starts.
+            length = inference.max_model_len or _longest_sequence(config, source)
+            inference = inference.model_copy(update={"max_model_len": length, "gpus": _vllm_gpus(config)})
+            sleeps, patience = trains and vllm_shares_gpus(config), client.connect_timeout
+            plain = cleanup.enter_context(
+                _plain(source, RunFolder(config.output_dir).scratch if trains else None)
+            )
+            programs = vllm_programs(plain, inference, _adapters(config), sleeps=sleeps, settled=settled)
+            logger.info("Starting vLLM, which may take minutes.")
+        else:
+            programs = [embedded_program(source, inference, settled)]
         processes = []
         for program in programs:
             processes.append(ServerProcess(program, client.max_restarts, patience))
             cleanup.callback(processes[-1].stop)
         yield Serving(client, source, tuple(processes))
+
+
+@contextmanager
+def _plain(source: ModelSource, scratch: Path | None) -> Iterator[ModelSource]:
+    """vLLM would keep a quantisation, and could then take none of the trainer's weights."""
+    if is_adapter(source.path) or not quantisation_of(source.path):
+        yield source
+        return
+    from .export import write_plain
+
+    if scratch:
+        scratch.mkdir(exist_ok=True)
+    with TemporaryDirectory(prefix="rl-plain-", dir=scratch) as name:
+        logger.info("Writing a plain copy of %s for vLLM, in %s.", source.name, name)
+        with writing(folder := Path(name).resolve()):
+            write_plain(source.path, folder, "bfloat16")
+        yield replace(source, path=folder)
 
 
 def _longest_sequence(config: RunConfig, source: ModelSource) -> int:

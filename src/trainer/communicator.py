@@ -1,6 +1,6 @@
 """The processes that train one model together. Alone, every exchange is free."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 from ..model.devices import pick_device
 from ..model.loading import load_model
 from ..model.scorer import Scorer
-from ..model.weights import snapshot_model, write_weights
 
 T = TypeVar("T")
 
@@ -52,12 +51,6 @@ class Communicator:
     def file_name(self, stem: str) -> str:
         """Of the file that holds this rank's share."""
         return f"{stem}.safetensors"
-
-    def snapshot_model(self, model: PreTrainedModel) -> Callable[[Path], None]:
-        return snapshot_model(model)
-
-    def write_weights(self, model: PreTrainedModel, folder: Path) -> None:
-        write_weights(model, folder)
 
 
 ALONE = Communicator()

@@ -1,6 +1,5 @@
 """The model's weights for a server: in its precision, a layer at a time, through shared memory or a file."""
 
-import json
 import mmap
 import os
 import weakref
@@ -14,22 +13,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..model.shards import gather, is_sharded, layer_of
+from ..model.original import Original
+from ..model.shards import gather, is_sharded
 from ..model.source import WEIGHTS_FILE
-from ..model.weights import as_stored, config_files, named_weights
-
-_TYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+from ..model.stored_names import by_layer
+from ..model.tensor_files import FileLayout, size_of
+from ..model.weights import named_weights
 
 
 @dataclass(frozen=True)
@@ -39,7 +28,7 @@ class HandOver:
     dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the matrices. Vectors stay as they are."""
     as_published: bool = True
-    """Whether tensors are named and split as in the model's published files, or as in memory."""
+    """Whether it is a whole folder in the form of the source, or only the tensors as they are in memory."""
     slot: int | None = None
     """Which shared memory to write over, or None for a file."""
 
@@ -47,91 +36,68 @@ class HandOver:
 class WeightWriter:
     """Every rank calls it, since a sharded tensor must be gathered. The first rank writes."""
 
-    def __init__(self, model: PreTrainedModel, rank: int) -> None:
-        self._model, self._rank = model, rank
+    def __init__(self, model: PreTrainedModel, original: Original, rank: int) -> None:
+        self._model, self._original, self._rank = model, original, rank
         self._shared: dict[int, _SharedFile] = {}
+        self._layouts: dict[tuple[str, bool], FileLayout] = {}
 
     def write(self, folder: Path, how: HandOver) -> None:
-        dtype: torch.dtype = getattr(torch, how.dtype)
         weights = named_weights(self._model)
-        tensors = self._whole_tensors(weights, dtype, how.as_published)
+        tensors = self._whole_tensors(weights, how)
         if self._rank > 0:
             for _ in tensors:
                 pass
             return
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in config_files(self._model).items():
-            (folder / name).write_text(text, encoding="utf-8")
-        file = folder / WEIGHTS_FILE
+        layout = self._layout(weights, how)
+        file = folder / (self._original.file_name() if how.as_published else WEIGHTS_FILE)
+        if how.as_published:
+            self._original.write_rest(folder, {file.name: layout.sizes}, how.dtype)
+        else:
+            self._original.write_config(folder, how.dtype)
         file.unlink(missing_ok=True)
         if how.slot is not None and how.slot not in self._shared:
             with suppress(OSError):  # A sandbox may forbid it, and then a file will do.
-                self._shared[how.slot] = _SharedFile(self._layout(weights, dtype, how.as_published))
-        if how.slot in self._shared:
-            shared = self._shared[how.slot]
-            for name, tensor in tensors:
-                shared.tensors[name].copy_(tensor)
-            file.symlink_to(shared.path)
-            return
-        layout = self._layout(weights, dtype, how.as_published)
-        with file.open("wb") as opened:
-            opened.write(layout.header)
-            for name, tensor in tensors:
-                opened.seek(layout.starts[name])
-                flat = tensor.to("cpu", layout.tensors[name].dtype).contiguous().view(-1)
-                opened.write(flat.view(torch.uint8).numpy().data)
+                self._shared[how.slot] = _SharedFile(layout)
+        if how.slot not in self._shared:
+            return layout.write(file, tensors)
+        shared = self._shared[how.slot]
+        for name, tensor in tensors:
+            shared.tensors[name].copy_(tensor)
+        file.symlink_to(shared.path)
 
-    def _layout(self, weights: dict[str, Tensor], dtype: torch.dtype, as_published: bool) -> "_Layout":
-        empty = {
-            name: torch.empty(tensor.shape, dtype=_sent_as(tensor, dtype), device="meta")
-            for name, tensor in weights.items()
-        }
-        return _Layout(as_stored(self._model, empty) if as_published else empty)
+    def _layout(self, weights: dict[str, Tensor], how: HandOver) -> FileLayout:
+        if (key := (how.dtype, how.as_published)) not in self._layouts:
+            empty = {
+                name: torch.empty(tensor.shape, dtype=_sent_as(tensor, how), device="meta")
+                for name, tensor in weights.items()
+            }
+            self._layouts[key] = self._original.layout(empty) if how.as_published else FileLayout(empty)
+        return self._layouts[key]
 
-    def _whole_tensors(
-        self, weights: dict[str, Tensor], dtype: torch.dtype, as_published: bool
-    ) -> Iterator[tuple[str, Tensor]]:
+    def _whole_tensors(self, weights: dict[str, Tensor], how: HandOver) -> Iterator[tuple[str, Tensor]]:
         """By layers, because a model's published files may join or split the tensors of one."""
-        layers: dict[str, list[str]] = {}
-        for name in weights:
-            layers.setdefault(layer_of(name), []).append(name)
-        for names in layers.values():
-            layer = {name: _whole(weights[name], dtype) for name in names}
-            yield from (as_stored(self._model, layer) if as_published and self._rank == 0 else layer).items()
+        converts = how.as_published and self._rank == 0
+        for names in by_layer(weights):
+            layer = {name: _whole(weights[name], how) for name in names}
+            yield from self._original.names.convert(layer) if converts else layer.items()
+        if converts:
+            yield from self._original.copied.items()
 
 
-def _sent_as(tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
-    return dtype if tensor.dim() > 1 and tensor.is_floating_point() else tensor.dtype
+def _sent_as(tensor: Tensor, how: HandOver) -> torch.dtype:
+    return getattr(torch, how.dtype) if tensor.dim() > 1 and tensor.is_floating_point() else tensor.dtype
 
 
-def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _whole(tensor: Tensor, how: HandOver) -> Tensor:
     """What must travel is rounded first. What lies here already is rounded as it is copied into place."""
     is_here = tensor.is_cpu and not is_sharded(tensor)
-    return tensor if is_here else gather(tensor.to(_sent_as(tensor, dtype)))
-
-
-class _Layout:
-    """Where tensors lie in a safetensors file. The library would need all of them at once, and new pages."""
-
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = tensors
-        entries, offsets, end = {}, {}, 0
-        # The format allows no gaps, so the widest types come first, and each tensor is aligned.
-        for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-            offsets[name], end = end, end + tensor.nbytes
-            kind, place = _TYPE_NAMES[tensor.dtype], [offsets[name], end]
-            entries[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": place}
-        text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
-        text += b" " * (-(8 + len(text)) % 64)
-        self.header = len(text).to_bytes(8, "little") + text
-        self.starts = {name: len(self.header) + offset for name, offset in offsets.items()}
-        self.size = len(self.header) + end
+    return tensor if is_here else gather(tensor.to(_sent_as(tensor, how)))
 
 
 class _SharedFile:
     """A file in memory. It has no name, so it ends with this process, and /dev/shm's size is no limit."""
 
-    def __init__(self, layout: _Layout) -> None:
+    def __init__(self, layout: FileLayout) -> None:
         open_files = Path("/proc/self/fd").resolve()
         # Linux keeps the open files of a process with raised privileges from its own children too.
         if not hasattr(os, "memfd_create") or open_files.stat().st_uid != os.geteuid():
@@ -144,6 +110,6 @@ class _SharedFile:
         pages.write(layout.header)
         content = torch.frombuffer(pages, dtype=torch.uint8)
         self.tensors = {
-            name: content[layout.starts[name] :][: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            name: content[layout.starts[name] :][: size_of(tensor)].view(tensor.dtype).view(tensor.shape)
             for name, tensor in layout.tensors.items()
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,12 +19,14 @@ from ..model.kernels.logprobs import Head
 from ..model.kernels.rounded_head import RoundedHead
 from ..model.kernels.tree_attention import BLOCK_NODES
 from ..model.loading import model_width
+from ..model.original import Original
 from ..model.precision import round_embeddings, widened
 from ..model.scorer import Scorer
+from ..model.side_files import for_adapter, read_side_files, write_side_files
 from ..model.source import ModelSource
 from ..model.tokenizer import ChatTokenizer
 from ..model.tree_support import largest_tree, takes_blocks
-from ..model.weights import load_weights
+from ..model.weights import load_weights, named_weights
 from .communicator import Communicator
 from .config import TrainerConfig
 from .handover import HandOver, WeightWriter
@@ -40,15 +43,19 @@ class TrainedModel:
         needs_reference: bool,
     ) -> None:
         self._source, self._communicator = source, communicator
-        self._tokenizer = ChatTokenizer.load(source.path)
+        tokenizer = ChatTokenizer.load(source.path)
         self._device = communicator.device(config.device)
         self._dtype = pick_dtype(config.dtype, self._device, lambda: model_width(source.path))
-        self._adapter = None
+        self._adapter, self._original = None, None
         if config.lora is None:
             self.language_model = communicator.load(source.path, self._device, torch.float32)
+            self._original = Original(self.language_model, source.path, tokenizer.end_token_ids)
+            self._writer = WeightWriter(self.language_model, self._original, communicator.rank)
         else:
             self._adapter = Adapter(config.lora, source, self._device, seed, self._dtype, communicator.load)
             self.language_model = self._adapter.model
+            files = read_side_files(source.path, tokenizer.end_token_ids)
+            self._adapter_files = for_adapter(files, tokenizer.class_name)
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
         held_in = self._dtype if self._adapter else torch.float32
         with communicator.probing(self.language_model), widened(held_in):
@@ -62,7 +69,6 @@ class TrainedModel:
             checkpoint_activations(self.language_model)
         self.scorer = self._place(scorer)
         self._heads: Heads | None = None
-        self._writer = WeightWriter(self.language_model, communicator.rank)
 
     def add_heads(self, heads: Heads) -> None:
         """They go on from the starting model's, if it has heads of this kind."""
@@ -74,6 +80,10 @@ class TrainedModel:
         heads = self._heads.named_parameters(prefix="model_heads") if self._heads else ()
         return {**dict(self.language_model.named_parameters()), **dict(heads)}
 
+    def use_scratch(self, folder: Path) -> None:
+        if self._original is not None:
+            self._original.keep_in(folder)
+
     def hand_over(self, folder: Path, how: HandOver) -> None:
         """What an inference server needs."""
         if self._adapter is None:
@@ -83,25 +93,11 @@ class TrainedModel:
 
     def save(self, folder: Path) -> None:
         """A folder for `from_pretrained`, which can start another run."""
-        if self._adapter is None:
-            self._communicator.write_weights(self.language_model, folder)
-        for write in self._snapshot_extras():
-            write(folder)
-        if self._communicator.rank == 0:
-            self._tokenizer.save(folder)
+        self._folder_writer(copies=self._communicator.shards)(folder)
 
     def snapshot(self) -> Callable[[Path], None]:
         """Copy the weights now. The result writes a checkpoint's `model/`."""
-        writers = [] if self._adapter else [self._communicator.snapshot_model(self.language_model)]
-        writers += self._snapshot_extras()
-        if self._communicator.rank == 0:
-            writers.append(self._tokenizer.save)
-
-        def write(folder: Path) -> None:
-            for writer in writers:
-                writer(folder)
-
-        return write
+        return self._folder_writer(copies=True)
 
     def load(self, folder: Path) -> None:
         if self._adapter is None:
@@ -110,6 +106,34 @@ class TrainedModel:
             self._adapter.load(folder)
         if self._heads is not None:
             self._heads.load(folder)
+
+    def _folder_writer(self, *, copies: bool) -> Callable[[Path], None]:
+        writers = self._snapshot_extras()
+        if self._original is not None:
+            writers.append(self._weights_writer(self._original, copies=copies))
+        elif self._communicator.rank == 0:
+            writers.append(partial(write_side_files, self._adapter_files))
+
+        def write(folder: Path) -> None:
+            for writer in writers:
+                writer(folder)
+
+        return write
+
+    def _weights_writer(self, original: Original, *, copies: bool) -> Callable[[Path], None]:
+        ranks, tensors = self._communicator, named_weights(self.language_model)
+        tensors = ranks.copy_share(tensors) if copies else tensors
+        layout = original.layout(tensors, is_first=ranks.rank == 0)
+        file = original.file_name(ranks.file_name("model"))
+        sizes = dict(ranks.all_gather((file, layout.sizes)))
+
+        def write(folder: Path) -> None:
+            if tensors:  # With more ranks than layers, some have no share.
+                original.write_trained(folder / file, layout, tensors)
+            if ranks.rank == 0:
+                original.write_rest(folder, sizes)
+
+        return write
 
     def _snapshot_extras(self) -> list[Callable[[Path], None]]:
         """Every rank holds these whole, and the first writes them."""

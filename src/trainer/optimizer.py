@@ -27,9 +27,13 @@ class Optimizer:
         config: OptimizerConfig,
         parameters: Mapping[str, nn.Parameter],
         communicator: Communicator = ALONE,
+        ignored: tuple[str, ...] = (),
     ) -> None:
-        """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel."""
-        self._config, self._communicator = config, communicator
+        """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel.
+
+        Saved state is `ignored` if its name begins so. Release bd49dfd kept state for a model's towers.
+        """
+        self._config, self._communicator, self._ignored = config, communicator, ignored
         self._state: dict[str, Tensor] = {}
         self._whole: list[Tensor] = []
         self._shard_gradients: list[Tensor] = []
@@ -110,7 +114,8 @@ class Optimizer:
 
     def restore(self, slot: Slot) -> None:
         """Take on all of the saved state or, with a `UserError`, none."""
-        state, saved = self._state, self._read(slot)
+        state = self._state
+        saved = {key: tensor for key, tensor in self._read(slot).items() if not key.startswith(self._ignored)}
         for key in sorted(state.keys() | saved.keys()):
             theirs, ours = _describe(saved.get(key)), _describe(state.get(key))
             if theirs != ours:

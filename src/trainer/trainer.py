@@ -25,6 +25,7 @@ from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ..model.devices import must_fit
 from ..model.kernels.logprobs import Targets
+from ..model.loading import towers_of
 from ..model.source import ModelSource
 from ..model.tree import build_rows
 from .algorithms import ALGORITHMS
@@ -136,7 +137,9 @@ class Trainer:
         ):
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
-        self._optimizer = Optimizer(config.optim, self._trained.parameters(), communicator)
+        self._optimizer = Optimizer(
+            config.optim, self._trained.parameters(), communicator, ignored=towers_of(self.model)
+        )
         self._require_finite(weights or source.path)
         self._determinism.rehearse(self._trial_pass)
         self.cancelled = threading.Event()
@@ -279,6 +282,10 @@ class Trainer:
     def save_model(self, folder: Path) -> None:
         """A Hugging Face folder, with the tokenizer."""
         self._trained.save(folder)
+
+    def use_scratch(self, folder: Path) -> None:
+        """A folder that lasts as long as the launch, for what all saved models share."""
+        self._trained.use_scratch(folder)
 
     def parts(self) -> dict[str, Stateful]:
         return {"trainer": self, "optimizer": self._optimizer, **self.objective.parts()}

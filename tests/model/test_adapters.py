@@ -15,6 +15,7 @@ from rl.model.adapters import Adapter
 from rl.model.kernels.logprobs import Targets
 from rl.model.loading import load_model
 from rl.model.scorer import Scorer
+from rl.model.side_files import for_adapter, read_side_files, write_side_files
 from rl.model.source import resolve_model
 from rl.model.tokenizer import ChatTokenizer, load_tokenizer
 from rl.model.tree import build_rows, build_tree
@@ -208,7 +209,8 @@ def test_an_adapters_tokenizer_keeps_the_bases_end_tokens_and_context(tmp_path):
     base = build_model(tmp_path / "base", eos_token_id=7)
     (base / "generation_config.json").write_text('{"eos_token_id": [8, 9]}')
     folder, original = saved(adapter_on(base), tmp_path / "adapter"), ChatTokenizer.load(base)
-    original.save(folder)
+    files = read_side_files(base, original.end_token_ids)
+    write_side_files(for_adapter(files, original.class_name), folder)
     tokenizer = load_tokenizer(folder)
     assert tokenizer.end_token_ids == original.end_token_ids > {7, 8, 9}
     assert (tokenizer.context_length, tokenizer.fingerprint) == (512, original.fingerprint)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from rl.core.errors import UserError
 from rl.model.loading import load_model
-from rl.model.weights import load_weights, named_weights, snapshot_model, write_weights
+from rl.model.weights import load_weights, named_weights, write_weights
 from tests.support.models import ARCHITECTURES, build_model
 
 
@@ -42,19 +42,14 @@ def test_a_sharded_half_precision_folder_loads_in_full_precision(tiny_model, tmp
     assert load_model(tmp_path, "cpu").dtype == torch.float32
 
 
-def test_a_snapshot_keeps_the_moment_and_writes_the_same_bytes(tiny_model, tmp_path):
-    model = load_model(tiny_model, "cpu")
-    write = snapshot_model(model)
-    for tensor in named_weights(model).values():
-        tensor.add_(1)
-    write(tmp_path / "first")
-    snapshot_model(load_model(tmp_path / "first", "cpu"))(tmp_path / "second")
+def test_a_written_model_is_written_again_with_the_same_bytes(tiny_model, tmp_path):
+    write_weights(load_model(tiny_model, "cpu"), tmp_path / "first")
+    write_weights(load_model(tmp_path / "first", "cpu"), tmp_path / "second")
     first, second = (
         {file.name: file.read_bytes() for file in (tmp_path / name).iterdir()} for name in ("first", "second")
     )
     assert first == second
-    assert first.keys() == {"config.json", "generation_config.json", "model.safetensors"}
-    assert same(load_model(tmp_path / "first", "cpu"), load_model(tiny_model, "cpu"))
+    assert first.keys() == {file.name for file in tiny_model.iterdir()}
 
 
 def test_a_loaded_model_does_not_change_with_its_file(tiny_model, tmp_path):

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from rl.run.serving import Serving
 from rl.trainer.trainer import Trainer
 from tests.support.runs import is_gone, wait_for
+from tests.support.sources import quantise_fp8, tensors_in
 from tests.support.stand_ins import Vllm, serving
 
 ENGINE = ["--inference.engine", "vllm", "--trainer.device", "cpu"]
@@ -130,6 +133,22 @@ def test_on_one_gpu_vllm_sleeps_while_the_trainer_works_and_wakes_to_its_weights
         "GPU-none",
     )
     assert value(start, "--kv-cache-memory-bytes") == str(2**29)
+
+
+def test_vllm_starts_from_a_plain_copy_of_a_quantised_model(
+    on_the_trainers_gpu, tiny_model, starts, tmp_path
+):
+    meant, served = quantise_fp8(source := shutil.copytree(tiny_model, tmp_path / "fp8")), {}
+
+    async def look(route, body):
+        folder = Path(starts()[0]["args"][1])
+        assert "quantization_config" not in (folder / "config.json").read_text()
+        served.update(tensors_in(folder))
+
+    on_the_trainers_gpu(Vllm(source, hook=look), "--model-name", source, "--max-steps", 1).succeeded()
+    assert served.keys() == meant.keys()
+    assert all(served[name].equal(tensor.bfloat16()) for name, tensor in meant.items())
+    assert not Path(starts()[0]["args"][1]).exists()
 
 
 @pytest.mark.parametrize(

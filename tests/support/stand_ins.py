@@ -100,7 +100,7 @@ class StandIn:
             tempered = (logits / body["temperature"]).log_softmax(-1)
             tokens.append(int(torch.multinomial(tempered.exp(), 1, generator=generator)))
             logprobs.append(float((logits.log_softmax(-1) if self.raw_logprobs else tempered)[tokens[-1]]))
-            reason = "stop" if tokens[-1] == model.config.eos_token_id else reason
+            reason = "stop" if tokens[-1] == model.config.get_text_config().eos_token_id else reason
         status, answer = recorded("completion")
         text = "".join(chr(33 + token) for token in tokens if token < 94)
         answer["choices"][0].update(token_ids=tokens, finish_reason=reason, text=text)

@@ -1,17 +1,23 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from rl.model.loading import load_model
+from rl.model.original import Original
 from rl.model.weights import WeightLayout, named_weights
 from rl.trainer.handover import HandOver, WeightWriter
 from tests.support.models import ARCHITECTURES, build_model
 
 FILE = "model.safetensors"
+
+
+def writer_of(model):
+    return WeightWriter(model, Original(model, Path(model.name_or_path)), rank=0)
 
 
 def rounded(tensors):
@@ -26,7 +32,7 @@ def test_matrices_are_rounded_and_named_as_the_server_wants(tmp_path, architectu
     folder = build_model(tmp_path / "model", architecture, **settings)
     model = load_model(folder, "cpu")
     for as_published, expected in [(True, load_file(folder / FILE)), (False, named_weights(model))]:
-        writer = WeightWriter(model, rank=0)
+        writer = writer_of(model)
         writer.write(tmp_path / "out", HandOver("bfloat16", as_published, slot))
         torch.testing.assert_close(load_file(tmp_path / "out" / FILE), rounded(expected), rtol=0, atol=0)
         assert (tmp_path / "out" / FILE).is_symlink() == (slot is not None)
@@ -35,7 +41,7 @@ def test_matrices_are_rounded_and_named_as_the_server_wants(tmp_path, architectu
 
 def test_a_slot_is_written_over_and_leaves_the_others_alone(tiny_model, tmp_path):
     model = load_model(tiny_model, "cpu")
-    writer = WeightWriter(model, rank=0)
+    writer = writer_of(model)
     for version, slot in enumerate([0, 1, 0]):
         named_weights(model)["model.norm.weight"].fill_(version)
         writer.write(tmp_path / str(version), HandOver(slot=slot))
@@ -50,13 +56,13 @@ def test_without_shared_memory_the_weights_go_through_a_file(tiny_model, tmp_pat
         raise PermissionError
 
     monkeypatch.setattr(os, "memfd_create", forbidden)
-    WeightWriter(load_model(tiny_model, "cpu"), rank=0).write(tmp_path, HandOver(slot=0))
+    writer_of(load_model(tiny_model, "cpu")).write(tmp_path, HandOver(slot=0))
     assert not (tmp_path / FILE).is_symlink()
     torch.testing.assert_close(load_file(tmp_path / FILE), load_file(tiny_model / FILE), rtol=0, atol=0)
 
 
 def test_another_process_reads_a_slot_that_has_no_name_to_outlive_it(tiny_model, tmp_path):
-    writer = WeightWriter(load_model(tiny_model, "cpu"), rank=0)
+    writer = writer_of(load_model(tiny_model, "cpu"))
     writer.write(tmp_path, HandOver(slot=0))
     script = "import sys; sys.stdout.buffer.write(open(sys.argv[1], 'rb').read())"
     read = subprocess.run([sys.executable, "-c", script, tmp_path / FILE], capture_output=True, check=True)

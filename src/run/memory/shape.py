@@ -80,10 +80,19 @@ def _activations(block: nn.Module, config: Any) -> int:
 
 
 def _keys_and_values(config: Any, width: int) -> int:
+    kinds = getattr(config, "layer_types", None) or ["attention"] * getattr(config, "num_hidden_layers", 0)
+    # Gemma 4's layers differ in their heads, and its config then has no one figure for them.
+    differs = getattr(config, "is_heterogeneous", False)
+    return sum(
+        _of_one_layer(config.per_layer_config[at] if differs else config, width)
+        for at, kind in enumerate(kinds)
+        if kind.endswith("attention") and kind != "linear_attention"
+    )
+
+
+def _of_one_layer(config: Any, width: int) -> int:
     if not (heads := getattr(config, "num_attention_heads", None)):
         return 0
-    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
-    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
     key = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or width // heads
     value = getattr(config, "v_head_dim", None) or key
-    return int(layers * (getattr(config, "num_key_value_heads", None) or heads) * (key + value))
+    return int((getattr(config, "num_key_value_heads", None) or heads) * (key + value))

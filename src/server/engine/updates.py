@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...core.errors import UserError
 from ...model.adapter_files import Factors, StoredAdapter, is_adaptable
+from ...model.loading import towers_of
 from ...model.precision import adapted
 from ...model.source import adapter_base, base_pin, is_adapter
 from ...model.weights import WeightLayout, named_weights
@@ -30,6 +31,7 @@ class UpdateReader:
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         self._layout, self._dtype = WeightLayout.of(model), dtype
         self._linears = {name for name, each in model.named_modules() if is_adaptable(each)}
+        self._towers = towers_of(model)
         self._base_pin: str | None = None
 
     def read(self, folder: Path) -> Update:
@@ -45,7 +47,7 @@ class UpdateReader:
         return Update(whole, adapter)
 
     def read_adapter(self, folder: Path) -> StoredAdapter:
-        adapter = StoredAdapter.read(folder)
+        adapter = StoredAdapter.read(folder).without(self._towers)
         adapter.check_fit(self._layout.shapes, self._layout.transposed)
         if others := sorted(adapter.layers.keys() - self._linears):
             raise UserError(f"{folder} adapts {others[0]}, which is no linear layer. Export it merged.")

@@ -1,11 +1,10 @@
 """Several processes, with the model's layers sharded among them by FSDP2."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +23,6 @@ from ...model.loading import empty_model, load_model
 from ...model.scorer import Scorer
 from ...model.shards import Share, gather, layer_of
 from ...model.tree import build_rows
-from ...model.weights import as_stored, config_files, index_file, named_weights, write_folder
 from ..communicator import Communicator
 from . import wire
 from .gathering import ShardedHead, places_of, whole_in_forward
@@ -140,16 +138,6 @@ class FSDPCommunicator(Communicator):
 
     def file_name(self, stem: str) -> str:
         return f"{stem}-{self.rank + 1:05}-of-{self.world_size:05}.safetensors"
-
-    def snapshot_model(self, model: PreTrainedModel) -> Callable[[Path], None]:
-        stored, file = as_stored(model, self.copy_share(named_weights(model))), self.file_name("model")
-        files = dict(self.all_gather((file, {name: tensor.nbytes for name, tensor in stored.items()})))
-        texts = {**config_files(model), **index_file(files)} if self.rank == 0 else {}
-        # Rank 0 always has a share. With more ranks than layers, another may have none.
-        return partial(write_folder, file, stored, texts) if stored else lambda folder: None
-
-    def write_weights(self, model: PreTrainedModel, folder: Path) -> None:
-        self.snapshot_model(model)(folder)
 
 
 def _own_device(name: str, local_rank: int) -> torch.device:
