@@ -1,4 +1,4 @@
-"""Loading the user's own code: `file.py:name`, `package.module:name`, or an entry point."""
+"""Loading the user's own code: `file.py:name`, `package.module:name`, an entry point, or an object."""
 
 import hashlib
 import importlib
@@ -14,12 +14,15 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, get_type_hints
 
 from .errors import UserError, suggest
+from .objects import load_object, names_object
 
 
 def load_plugin(spec: str, *, group: str, default_name: str | None = None) -> Any:
     """The object that `spec` names. A bare name is first looked up among the entry points of `group`."""
     source, name = split_spec(spec)
     try:
+        if names_object(spec):
+            return load_object(spec)
         if name is None and (entry_points := importlib.metadata.entry_points(group=group, name=source)):
             found = next(iter(entry_points)).load()
             if not isinstance(found, ModuleType):

@@ -17,6 +17,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import astuple
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from typing import Any
 from .concurrency import run_in_thread
 from .errors import RunError, UserError
 from .memory import own_process
+from .objects import GivenObject, Objects, given_objects
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 """A scheduler sends them to every process of a job. Children outlast them, so that the run can still save."""
@@ -64,6 +66,7 @@ class Child:
         takes_signals: bool = False,
         ends_strays: bool = False,
         on_output: Callable[[str], object] | None = None,
+        objects: Objects = given_objects,
         **options: Any,
     ) -> None:
         """Call `entry`, a `module:function` of ours, with `arguments` in a new process and session.
@@ -71,11 +74,13 @@ class Child:
         Once its parent has gone it gets SIGTERM, and `grace` seconds to end by itself. `on_output` gets each
         line that it prints, and `options` go to `Popen`. Arguments are JSON, and never on a command line.
         With `ends_strays`, on Linux, even the programs that have left its process group end with it.
+        It can load `objects`, which are this process's own unless others are given.
         """
         self._link, theirs = socket.socketpair()
         _links.add(self._link)
         options = {"stdin": subprocess.DEVNULL, **options}
         options["pass_fds"] = [theirs.fileno(), *options.get("pass_fds", ())]
+        options["pass_fds"] += [each.descriptor for each in objects.values()]
         if on_output is not None:
             options |= {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         package = Path(__file__).parents[1] / "__init__.py"
@@ -91,6 +96,7 @@ class Child:
         self._sweep: subprocess.Popen[bytes] | None = None
         self._relaying = run_in_thread(lambda: self._relay(on_output)) if on_output else None
         start = {"arguments": arguments, "grace": grace, "takes_signals": takes_signals, "mark": self._mark}
+        start["objects"] = {spec: astuple(each) for spec, each in objects.items()}
         with suppress(ConnectionError):
             self._link.sendall(json.dumps(start, default=str).encode() + b"\n")
 
@@ -181,6 +187,9 @@ def _main(descriptor: int, entry: str) -> int:
     own_process()
     with link.makefile("rb") as file:
         start = json.loads(file.readline() or sys.exit(1))
+    for spec, (held, digest) in start["objects"].items():
+        os.set_inheritable(held, False)
+        given_objects[spec] = GivenObject(held, digest)
     for number in () if start["takes_signals"] else STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     watchdog = [

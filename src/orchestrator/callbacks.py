@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 Phase = Literal["sampling", "sampling and training", "training", "evaluating", "saving"]
 
+CUSTOM = "custom/"
+"""How the names of the user's own metrics begin."""
+
 
 class RunControl:
     """What a callback sees of the run, and can ask of it."""
@@ -27,6 +31,20 @@ class RunControl:
         self.output_dir = output_dir
         self.save_requested = False
         self.stop_reason: str | None = None
+        self._logged: dict[str, float] | None = None
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Add `custom/NAME` to this step's metrics, from `on_step_end` or `on_evaluation`."""
+        if self._logged is None:
+            raise ValueError(
+                "log_metric works only in on_step_end and on_evaluation, which have a step's row"
+            )
+        if not (isinstance(name, str) and name.isprintable() and name):
+            raise ValueError(f"{name!r:.60} cannot be the name of a metric")
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"the metric {name} must be a number, not {value!r:.60}")
+        if math.isfinite(number := float(value)):
+            self._logged[CUSTOM + name.removeprefix(CUSTOM)] = number
 
     def request_save(self) -> None:
         """Save at the next step boundary, with or without `--ckpt`."""
@@ -80,6 +98,8 @@ class EarlyStopping(Callback):
         name = self._config.metric
         if name not in metrics:
             is_expected = not name.startswith("eval/") or "eval/reward/mean" in metrics
+            if name.startswith(CUSTOM):  # A callback may log it at any steps.
+                return self._note_absence(run, metrics)
             if is_expected and self._best is None:
                 raise UserError(f"Early stopping watches {name}, which is no metric.{suggest(name, metrics)}")
             return
@@ -92,6 +112,13 @@ class EarlyStopping(Callback):
         else:
             self._misses += 1
         self._stop_if_stalled(run)
+
+    def _note_absence(self, run: RunControl, metrics: Mapping[str, float]) -> None:
+        if self._best is None and run.step == 1:
+            logger.warning(
+                "Early stopping watches %s, which no callback before it in the list has logged yet.%s",
+                *(self._config.metric, suggest(self._config.metric, metrics)),
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -135,6 +162,16 @@ class Callbacks:
         for name in self._callbacks:
             self._call(name, hook, *arguments)
 
+    def call_with_metrics(self, hook: str, run: RunControl, metrics: Mapping[str, float]) -> dict[str, float]:
+        """The metrics that the callbacks add. Each sees those of the ones before it."""
+        logged = run._logged = {}
+        try:
+            for name in self._callbacks:
+                self._call(name, hook, run, {**metrics, **logged})
+        finally:
+            run._logged = None
+        return logged
+
     def snapshot(self) -> Snapshot:
         states = {name: self._call(name, "state_dict") for name in self._callbacks}
         for name, state in states.items():
@@ -164,6 +201,8 @@ def _build(config: CallbackConfig, grader: int | None) -> Callback:
     if isinstance(config, EarlyStoppingConfig):
         return EarlyStopping(config, grader)
     found = load_plugin(config.type, group="rl.callbacks")
+    if isinstance(found, Callback) and not config.model_extra:
+        return found
     if not (isinstance(found, type) and issubclass(found, Callback)):
         raise UserError(f"{config.type} must be a subclass of rl.Callback.")
     try:
@@ -178,6 +217,9 @@ class Observer(Protocol):
 
     def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
         """A step's row of metrics, as it was logged."""
+
+    def on_more_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """What the callbacks then added to that row."""
 
     def on_eval_progress(self, done: int, total: int) -> None:
         """In problems."""

@@ -83,8 +83,9 @@ class Reporter:
 
     def _call_back(self) -> None:
         row, self.progress.unreported_row = self.progress.unreported_row, None
-        if row is not None:
-            self.callbacks.call("on_step_end", self.control, dict(row))
+        if row is not None and (added := self.callbacks.call_with_metrics("on_step_end", self.control, row)):
+            self.log.amend_step(self.progress.step, added)
+            self._observer.on_more_metrics(self.progress.step, added)
 
     async def _evaluate(self) -> Metrics:
         """Empty if the last evaluation fails, which does not fail the run."""
@@ -112,8 +113,8 @@ class Reporter:
         self.progress.eval_grader = self.grader
         metrics = evaluation.metrics | ({"grader": self.grader} if self.grader else {})
         logger.info("Evaluation at step %d:\n%s", step, indent(evaluation.summary(), "  "))
+        metrics |= self.callbacks.call_with_metrics("on_evaluation", self.control, evaluation.metrics)
         self._observer.on_evaluation(step, metrics)
-        self.callbacks.call("on_evaluation", self.control, dict(evaluation.metrics))
         return {**metrics, "time/eval": time.perf_counter() - started}
 
     def _evaluation_is_due(self) -> bool:

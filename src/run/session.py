@@ -8,6 +8,7 @@ from dataclasses import asdict
 from datetime import date
 from functools import partial
 
+from ..core.config import flag_name
 from ..core.errors import RunError, UserError
 from ..core.plugins import describe_error
 from ..core.text import command_line
@@ -20,6 +21,7 @@ from .build import Builder
 from .display import WatchRun
 from .dump import saved_table, to_toml
 from .lineage import read_lineage
+from .objects.check import named_objects
 from .ranks import count_workers
 from .resume.changes import announce, find_changes
 from .resume.choices import choices_in
@@ -121,16 +123,16 @@ class Session:
     def _how_to_resume(self, step: int | None = None) -> str:
         if not (steps := self.folder.store.steps()):
             return ""
-        args = [
-            f"@{self.folder.config}",
-            "--output-dir",
-            str(self.folder.path),
-            "--ckpt.resume-step",
-            "latest" if step is None else str(step),
-        ]
+        ckpt: dict[str, object] = {"resume_step": "latest" if step is None else step}
         step = steps[-1] if step is None else step
         # Until a later step is saved, what this launch skipped is still in the latest checkpoint.
         if (resume := self.plan.resume) and resume.is_own and resume.checkpoint.step == step:
-            args += ["--ckpt.skip-buffer"] * self.plan.ckpt.skip_buffer
-            args += ["--ckpt.skip-optimizer"] * self.plan.ckpt.skip_optimizer
+            ckpt |= {
+                name: True for name in ("skip_buffer", "skip_optimizer") if getattr(self.plan.ckpt, name)
+            }
+        if named_objects(self.plan.config):
+            return f"To resume from step {step}, call rl.train as before, with these keys in ckpt:\n  {ckpt}"
+        args = [f"@{self.folder.config}", "--output-dir", str(self.folder.path)]
+        for name, value in ckpt.items():
+            args += [flag_name(("ckpt", name)), *([] if value is True else [str(value)])]
         return f"To resume from step {step}:\n  {command_line(args)}"

@@ -41,8 +41,8 @@ def test_keywords_are_flags(capsys, tmp_path, monkeypatch):
 def test_a_mistake_is_raised_and_not_printed(capsys):
     with pytest.raises(rl.UserError, match="Did you mean --max-steps"):
         rl.train(model_name="m", max_step=2)
-    with pytest.raises(rl.UserError, match=r"reward: a function .* 'my_file.py:name'"):
-        rl.train(model_name="m", reward=lambda completion: 1.0)
+    with pytest.raises(rl.UserError, match="seed: a set cannot be saved"):
+        rl.train(model_name="m", seed={1})
     assert capsys.readouterr() == ("", "")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ...core.errors import UserError
 from ...orchestrator.batches.run_log import METRICS
 from ..settings.layers import leaves, read_layer
-from .curves import HELD_OUT, Curves, reward_parts
+from .curves import HELD_OUT, Curves, custom_metrics, reward_parts
 from .groups import pick_groups
 from .paired import compare
 from .run_files import PARENT, RunFiles
@@ -82,13 +82,14 @@ def _describe(run: Run, runs: int) -> Json:
 
 
 def _parts(names: set[str]) -> dict[str, str]:
-    """The captions of the charts of a reward's parts."""
+    """The captions of the charts of a reward's parts, and of the user's own metrics."""
     captions = [
         (name, f"{kind}: {label}")
         for kind, held_out in (("Reward part", False), ("Held-out part", True))
         for name, label in reward_parts(sorted(names), held_out=held_out).items()
     ]
-    return dict(captions[:_MOST_PARTS])
+    own = [(name, f"Custom: {label}") for name, label in custom_metrics(sorted(names)).items()]
+    return dict(captions[:_MOST_PARTS] + own[:_MOST_PARTS])
 
 
 def _curve(curves: Curves, name: str) -> Json:

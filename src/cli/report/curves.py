@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from ...orchestrator.callbacks import CUSTOM
 from ...orchestrator.eval_statistics import part_labels
 from .run_files import is_number
 
@@ -105,6 +106,11 @@ class Curves:
             f"means of steps {first} and {last}" if count > 1 else f"steps {steps[0]:.0f} and {steps[-1]:.0f}"
         )
         return f"{fmean(values[:count]):.3f} -> {fmean(values[-count:]):.3f} ({where})"
+
+
+def custom_metrics(names: Iterable[str]) -> dict[str, str]:
+    """A label for each of the metrics `names` that the user's own code logged."""
+    return {name: name.removeprefix(CUSTOM) for name in names if name.startswith(CUSTOM)}
 
 
 def reward_parts(names: Iterable[str], *, held_out: bool) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ...orchestrator.checkpoint.config import CheckpointConfig
 from ...orchestrator.checkpoint.store import Checkpoint, CheckpointStore, find_checkpoint, is_checkpoint
 from ...run.config import RunConfig
 from ...run.dump import saved_table
+from ...run.objects.check import check_objects
 from ...run.resume.plan import LaunchPlan, Resume
 from ...run.resume.sources import Setting, rewrite
 from ...run.trust.gate import Gate
@@ -46,9 +47,13 @@ def make_plan(layers: Layers, *, trust_code: bool) -> LaunchPlan:
         layers.files, [*layers.overrides, Layer("--output-dir", {"output_dir": str(where.folder)})]
     )
     if (found := _find_checkpoint(where, trust_code)) is None:
-        return LaunchPlan(resolve_layers(given).config, None)
+        config = resolve_layers(given).config
+        check_objects(config)
+        return LaunchPlan(config, None)
     gate, resume = found
     config = resolve_layers(replace(given, files=layers.files or [_saved_layer(resume.checkpoint)])).config
+    # Before the gate, since --trust-code would not bring them back.
+    check_objects(config)
     if not layers.files and resume.is_own:
         _note_later_config(resume, where.folder)
     if resume.is_own and config.ckpt and config.ckpt.resume_from and config.ckpt.resume_step == "auto":
@@ -119,7 +124,7 @@ def _find_checkpoint(where: RunLocation, trust_code: bool) -> tuple[Gate, Resume
 def _relocate(setting: Setting, resume: Resume, folder: Path) -> str:
     """Find a file of the saved run again, after a move or from another working folder."""
     saved = resume.record.sources.get(setting.key)
-    if saved is None or saved.text != setting.text:
+    if saved is None or saved.text != setting.text or not saved.path:
         return setting.text
     is_copy = saved.path.startswith("inputs/")
     if setting.exists and not is_copy:

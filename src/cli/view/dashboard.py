@@ -12,7 +12,7 @@ from ...core.records import Rollout
 from ...orchestrator.batches.batch import Batch
 from ...orchestrator.callbacks import Phase
 from ...run.config import RunConfig
-from ..report.curves import HELD_OUT, Curves, reward_parts
+from ..report.curves import HELD_OUT, Curves, custom_metrics, reward_parts
 from ..report.run_files import question
 from .widgets import Activity, bar, chart, cut, duration, one_line
 
@@ -59,6 +59,9 @@ class Dashboard:
         scored.sort(key=lambda rollout: rollout.reward or 0.0)
         best, worst = (scored[-1], scored[0]) if scored else (None, None)
         self._facts = replace(self._facts, step=batch.step, row=metrics, best=best, worst=worst)
+
+    def on_more_metrics(self, metrics: Mapping[str, float]) -> None:
+        self._facts = replace(self._facts, row={**self._facts.row, **metrics})
 
     def on_eval_progress(self, done: int, total: int) -> None:
         self._evaluated = done, total
@@ -125,6 +128,7 @@ class Dashboard:
     def _figures(self, facts: Facts) -> dict[str, str]:
         return {
             "Parts": _parts(facts.row, held_out=False),
+            "Custom": describe_custom({**facts.evaluation, **facts.row}),
             "Speed": self._speed(),
             "Idle": self._idle(),
             "Buffer": _buffer(facts.row),
@@ -158,6 +162,10 @@ class Dashboard:
 
     def _recent(self, name: str) -> float:
         return fmean(self._curves[name][-_RECENT_STEPS:] or [0.0])
+
+
+def describe_custom(row: Mapping[str, float]) -> str:
+    return one_line(", ".join(f"{label} {row[name]:.4g}" for name, label in custom_metrics(row).items()))
 
 
 def _parts(row: Mapping[str, float], *, held_out: bool) -> str:

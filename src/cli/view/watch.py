@@ -14,7 +14,7 @@ from ..report.branch import copy_parent_history
 from ..report.curves import HELD_OUT, Curves
 from ..report.run_files import RunFiles
 from .advice import Advisor
-from .dashboard import Dashboard, Facts
+from .dashboard import Dashboard, Facts, describe_custom
 from .disk import DiskWatch
 from .logs import Logs
 from .summary import summary
@@ -49,6 +49,11 @@ class Watch:
         logger.info("%s", _step_line(metrics, self.config.max_steps))
         self.advisor.on_step()
         self.disk.check()
+
+    def on_more_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._record({"step": step, **metrics})
+        self.dashboard.on_more_metrics(metrics)
+        logger.info("  %s", describe_custom(metrics))
 
     def on_eval_progress(self, done: int, total: int) -> None:
         self.dashboard.on_eval_progress(done, total)
@@ -121,6 +126,7 @@ def _step_line(row: Mapping[str, float], max_steps: int) -> str:
         f"sampled {sampled}" if sampled not in ("", reward) else "",
         *([f"skipped ({_skip_reason(row)})"] if row.get("skipped") else update),
         column("time/step", "{:.1f} s"),
+        describe_custom(row),
     ]
     return "  ".join(filter(None, columns))
 

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
 
 from ...core.errors import UserError, first_line, suggest
+from ...core.objects import find_object, names_object
 from ...core.text import read_text
 from .arrow_files import decode_json_exactly, write_parquet, write_rows
 from .cache import cached_table, detached
@@ -61,6 +63,8 @@ def open_table(name: str, split: str | None, subset: str | None, overrides: Over
 
 
 def _open(name: str, split: str | None, subset: str | None, overrides: Overrides) -> datasets.Dataset:
+    if names_object(name):
+        return _open_given(name, split, subset, overrides)
     path = Path(name).expanduser()
     try:
         exists = path.exists()
@@ -82,6 +86,15 @@ def _open(name: str, split: str | None, subset: str | None, overrides: Overrides
         raise UserError(f"{name} is a pipe or a device. Save the data to a file first.")
     _choose_split(["train"], split, name)
     return _open_files([path], name, overrides)
+
+
+def _open_given(name: str, split: str | None, subset: str | None, overrides: Overrides) -> datasets.Dataset:
+    given = find_object(name)
+    if subset:
+        raise UserError(f"{name} has no subset {subset!r}.")
+    _choose_split(["train"], split, name)
+    overrides.ignore(name)
+    return detached(pa.ipc.open_stream(pa.py_buffer(given.content())).read_all(), given.digest)
 
 
 def _format(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -30,6 +31,8 @@ class RunLog:
         self._metrics = folder / METRICS
         self._unsynced: set[Path] = set()
         self._unwritten: _StepRecord | None = None
+        self._uncommitted: _StepRecord | None = None
+        """The file's last row, while no checkpoint relies on it."""
 
     def write_step(self, batch: Batch, row: Mapping[str, float]) -> None:
         rollouts = "".join(_line(_rollout_row(entry)) for entry in batch.entries)
@@ -38,12 +41,21 @@ class RunLog:
         with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line(row))
         self._unsynced.add(self._metrics)
-        self._unwritten = None
+        self._unwritten, self._uncommitted = None, _StepRecord(batch.step, dict(row))
 
     def amend_step(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add to the row of the latest step. Step 0 has no row until then."""
-        self._unwritten = _StepRecord(step, dict(metrics))
-        self.write_unwritten()
+        last, self._uncommitted = self._uncommitted, None
+        if last is None or last.step != step:
+            self._unwritten = _StepRecord(step, dict(metrics))
+            return self.write_unwritten()
+        # In place, since a callback may add to every row, and a long run's file is large.
+        self._unwritten = _StepRecord(step, {**last.row, **metrics})
+        with writing(self._metrics), self._metrics.open("r+b") as file:
+            file.seek(-len(_line(last.row)), os.SEEK_END)
+            file.truncate()
+            file.write(_line(self._unwritten.row).encode())
+        self._unwritten = None
 
     def write_unwritten(self) -> None:
         """After a resume, what the disk refused the launch before. It may be there by now, and stays once."""
@@ -79,6 +91,7 @@ class RunLog:
     def snapshot(self) -> Snapshot:
         """Each step must be on the disk before a checkpoint is. One that the disk refused goes into it."""
         paths, self._unsynced, unwritten = self._unsynced, set(), self._unwritten
+        self._uncommitted = None
 
         def write(slot: Slot) -> None:
             for path in filter(Path.exists, paths):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...core.objects import given_objects
 from ...core.plugins import plugin_file, split_spec
 from ...core.seeds import derive_seed
 from ..rewards.config import FunctionReward, RewardConfig
@@ -44,6 +45,8 @@ def _reward(reward: RewardConfig) -> str:
 
 def _code(spec: str) -> str:
     """Comments and layout do not count. Neither do the files that it imports, which only running it tells."""
+    if spec in given_objects:
+        return given_objects[spec].digest
     file = plugin_file(spec)
     try:
         return f"{split_spec(spec)[1]}: {ast.unparse(ast.parse(file.read_bytes()))}" if file else spec

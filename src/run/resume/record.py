@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from ...core.objects import given_objects
 from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from ...orchestrator.checkpoint.store import Checkpoint
 from ...orchestrator.progress import Progress
@@ -18,6 +19,7 @@ from ..config import RunConfig
 from ..cores import Threads
 from ..dump import saved_table, to_toml
 from ..lineage import Stage, write_lineage
+from ..objects.check import named_objects
 from .choices import Choices
 from .sources import MODEL_KEY, digest, source_file, texts
 
@@ -28,7 +30,10 @@ class Source(BaseModel):
     text: str
     """As the config spells it."""
     path: str
-    """Relative to the run's folder, so that it holds from any working folder and after a move."""
+    """Relative to the run's folder, so that it holds from any working folder and after a move.
+
+    Empty for an object that was given to `rl.train`.
+    """
     digest: str
 
 
@@ -51,7 +56,11 @@ class LaunchRecord(BaseModel):
 
 
 def read_sources(config: RunConfig, model_pin: str) -> dict[str, Source]:
-    return {
+    objects = {
+        key: Source(text=spec, path="", digest=given_objects[spec].digest)
+        for key, spec in named_objects(config).items()
+    }
+    return objects | {
         setting.key: Source(
             text=setting.text,
             path=os.path.relpath(path.resolve(), config.output_dir.resolve()),

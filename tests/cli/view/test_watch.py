@@ -131,3 +131,11 @@ def test_the_view_and_the_summary_start_anew_where_the_grader_changed(watching, 
 def test_a_rising_curve_is_drawn_from_bottom_left_to_top_right():
     lines = chart(range(8), width=13, height=2, style="")
     assert [line.plain for line in lines] == ["       7┤  ⡠⠊", "       0┤⡠⠊  "]
+
+
+def test_the_view_shows_the_users_own_metrics(watching):
+    with watching() as watch:
+        watch.on_evaluation(0, {"eval/reward/mean": 0.25, "custom/held": 2.0})
+        watch.on_step(batch_of(1), row_of(1))
+        watch.on_more_metrics(1, {"custom/distinct": 0.625})
+        assert "Custom     held 2, distinct 0.625" in view(watch)

@@ -92,3 +92,28 @@ class Diary(Callback):
 
     def on_run_end(self, run):
         self.note(run, "end", run.step)
+
+
+class Gauge(Callback):
+    """Logs a sum that only the checkpoint can carry over, and a metric of each evaluation."""
+
+    total = 0
+
+    def on_step_end(self, run, metrics):
+        self.total += run.step
+        run.log_metric("total", self.total)
+        run.log_metric("undefined", float("nan"))
+
+    def on_evaluation(self, run, metrics):
+        run.log_metric("doubled", 2 * metrics["eval/reward/mean"])
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+class LogAtStart(Callback):
+    def on_run_start(self, run):
+        run.log_metric("early", 1)

@@ -1,0 +1,1 @@
+"""Functions and tables that `rl.train` is given in place of files."""
