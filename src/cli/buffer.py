@@ -61,16 +61,27 @@ def show(
     difficulty: Difficulties = None,
     task: Tasks = None,
     trust_code: TrustCode = False,
+    conversations: Annotated[
+        int, typer.Option(min=0, help="How many of an agent's latest conversations to show for each problem.")
+    ] = 1,
 ) -> None:
     """List problems with their history: those that `filter` would keep."""
+    from .buffer_conversations import describe_conversation, latest_conversations
+
     conditions = Filter(
         drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
     )
-    _, buffer = open_buffer(path, trust_code=trust_code)
+    checkpoint, buffer = open_buffer(path, trust_code=trust_code)
     rows = buffer.select(conditions).rows
     listed = rows[: limit or (None if as_json else 20)]
+    found = latest_conversations(Path(path).expanduser(), checkpoint, buffer, listed) if conversations else {}
     for record in buffer.records(listed):
-        terminal.show(json.dumps(record, default=str) if as_json else _describe_problem(record))
+        shown = found.get(record["problem_id"], [])[:conversations]
+        if as_json:
+            more = {"conversations": [asdict(each) for each in shown]} if shown else {}
+            terminal.show(json.dumps(record | more, default=str))
+        else:
+            terminal.show("\n".join([_describe_problem(record), *map(describe_conversation, shown)]))
     if not as_json:
         terminal.show(f"Showing {len(listed):,} of {len(rows):,} matching problems.")
 

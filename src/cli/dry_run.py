@@ -6,7 +6,7 @@ from ..buffers.config import BUILT_IN_BUFFERS
 from ..core.errors import UserError
 from ..orchestrator.batches.advantages import AdvantageFunction
 from ..orchestrator.config import UserCallbackConfig
-from ..orchestrator.environments.config import QAArgs, QAConfig
+from ..orchestrator.environments.config import AgentConfig, QAArgs, QAConfig
 from ..orchestrator.rewards.config import FunctionReward
 from ..run.checks import check_plan
 from ..run.config import RunConfig
@@ -58,6 +58,10 @@ def _check_plugins(config: RunConfig) -> None:
     for environment in settings.environments:
         if isinstance(environment, QAConfig):
             _check_rewards(environment.args)
+        if isinstance(environment, AgentConfig):
+            from ..orchestrator.environments.agent import load_agent
+
+            load_agent(environment.args)
     if config.advantage:
         AdvantageFunction(config.advantage).check(settings.rollouts_per_example)
     if config.trainer.user_code():

@@ -85,12 +85,15 @@ def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict
     new: dict[str, Any] = {"dataset_name": str(out)}
     new |= {key: None for key in ("dataset_split", "dataset_subset") if key in old}
     # A buffer holds only what was trained on, so evaluation goes on reading the earlier dataset.
-    reads_one = environment.get("id", "reverse-text") in ("qa", "reverse-text") and "dataset_name" in old
+    is_a_table = environment.get("id") == "qa" or (environment.get("id") == "agent" and "reward" in old)
+    reads_one = (
+        is_a_table or environment.get("id", "reverse-text") == "reverse-text"
+    ) and "dataset_name" in old
     if reads_one and "eval_dataset_name" not in old and (holdout or {"eval_split", "eval_subset"} & set(old)):
         new["eval_dataset_name"] = old["dataset_name"]
-        if environment.get("id") == "qa" and holdout:
+        if is_a_table and holdout:
             new |= {"eval_subset": old.get("dataset_subset"), "eval_split": old.get("dataset_split")}
-        elif environment.get("id") == "qa":
+        elif is_a_table:
             new["eval_subset"] = old.get("eval_subset") or old.get("dataset_subset")
     return new
 

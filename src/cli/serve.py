@@ -30,6 +30,15 @@ def serve(
     revision: Annotated[
         str | None, typer.Option("--model.revision", help=ModelConfig.model_fields["revision"].description)
     ] = None,
+    chat_template_kwargs: Annotated[
+        str | None,
+        typer.Option(
+            "--chat-template-kwargs",
+            "--model.chat-template-kwargs",
+            metavar="JSON",
+            help="Keywords for the chat template. A request's own go on top.",
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     device: Annotated[str | None, _setting("device")] = None,
@@ -54,8 +63,12 @@ def serve(
     config = parse_table(InferenceConfig, [*(files or []), *flags])
     if not model_name:
         raise UserError("--model-name is empty.")
+    given = {"name": model_name, "revision": revision, "chat-template-kwargs": chat_template_kwargs}
+    model = parse_table(
+        ModelConfig, [f"--{key}={value}" for key, value in given.items() if value is not None]
+    )
     with _listen(host, port) as sock:
-        source = resolve_model(ModelConfig(name=model_name, revision=revision))
+        source = resolve_model(model)
         # A script's background job inherits SIGINT as ignored. It would stop us all the same, with status 0.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tune_memory()
@@ -63,7 +76,12 @@ def serve(
             from ..server.app import create_app
             from ..server.app import serve as serve_app
 
-        app = create_app(source, config, token=os.environ.get("RL_SERVER_TOKEN"))
+        app = create_app(
+            source,
+            config,
+            token=os.environ.get("RL_SERVER_TOKEN"),
+            template_kwargs=model.chat_template_kwargs,
+        )
         address = f"[{host}]" if ":" in host else host
         show(f"Serving {source.name} at http://{address}:{sock.getsockname()[1]}/v1")
         serve_app(app, sock, handle_signals=True)

@@ -39,6 +39,7 @@ over files. A table takes @file or JSON, and "none" unsets a key."""
 _SHORTHANDS = {
     "--data FILE": "Train the qa environment on this file, folder or hub dataset.",
     "--reward REWARD": "Grade it with this reward. Repeat the flag to add rewards up.",
+    "--agent AGENT": "Have this function (my_agent.py:run) or command answer each problem.",
     "--buffer.KEY, --eval.KEY": "Short for --orchestrator.buffer.KEY and --orchestrator.eval.KEY.",
     "--dry-run": "Check the settings without loading a model, and print them as TOML.",
     "--trust-code": "Allow the code, hosts and outside files that a saved run asks for.",

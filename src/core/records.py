@@ -14,7 +14,9 @@ Prompt = str | list[Message]
 
 FinishReason = Literal["stop", "length", "error"]
 
-FailureKind = Literal["prompt_too_long", "request_failed", "environment_error", "reward_error", "timeout"]
+FailureKind = Literal[
+    "prompt_too_long", "request_failed", "environment_error", "agent_error", "reward_error", "timeout"
+]
 
 LARGEST_REWARD = 1e30
 """Beyond it, sums and squares of rewards overflow, and so does an advantage in float32."""
@@ -63,6 +65,8 @@ class Completion:
     finish_reason: FinishReason
     reasoning: str | None = None
     """From a chat endpoint that returns it apart from the text."""
+    tool_calls: tuple[Message, ...] = ()
+    """From a chat endpoint that was given tools."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +78,18 @@ class Trace:
     """True for the tokens that the policy sampled. Never true for the first."""
     logprobs: tuple[float, ...]
     """The sampler's logprob of each token after temperature, and 0 where it is not trainable."""
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """One of an agent's conversations. A message that was sampled in it has its number of `tokens`."""
+
+    messages: tuple[Message, ...]
+    """Those that follow the shared ones."""
+    parent: int | None = None
+    """The index of the earlier branch that it begins like."""
+    shared: int = 0
+    """How many messages it has in common with that branch."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +118,7 @@ class Rollout:
     prompt: Prompt
     completion: str
     traces: tuple[Trace, ...]
-    """One trace, unless a chat template rewrote earlier turns; none if nothing was sampled."""
+    """One, unless a template rewrote earlier turns or an agent branched; none if nothing was sampled."""
     temperature: float
     finish_reason: FinishReason
     origin: Origin
@@ -111,6 +127,8 @@ class Rollout:
     scores: Mapping[str, float] = field(default_factory=dict)
     """The named parts of the reward."""
     environment: str | None = None
+    branches: tuple[Branch, ...] = ()
+    """What an agent and the model said. `completion` is then the answer that was graded."""
 
     @property
     def sampled_tokens(self) -> int:

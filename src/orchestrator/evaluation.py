@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -150,6 +150,8 @@ class Evaluator:
                         "error": rollout.error and f"{rollout.error.kind}: {rollout.error.message}",
                         "policy_version": rollout.origin.policy_version,
                     }
+                    if rollout.branches:
+                        row["branches"] = [asdict(branch) for branch in rollout.branches]
                     file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
         partial.replace(path)
 

@@ -31,7 +31,7 @@ class Progress(BaseModel):
     non_finite_steps: list[int] = []
     """Those of the recent steps that were skipped for a loss or gradient that was not finite."""
     timing_failure: str | None = None
-    """The first rollout that the clock or the network cost its reward. It could happen to others."""
+    """The first rollout whose result the clock or the network decided. It could happen to others."""
 
     @property
     def groups_settled(self) -> int:
@@ -57,9 +57,13 @@ class Progress(BaseModel):
             self.non_finite_steps.append(self.step)
 
     def note_failure(self, failure: Failure) -> None:
-        if self.timing_failure is None and failure.kind in ("timeout", "request_failed"):
+        if failure.kind in ("timeout", "request_failed"):
             cause = "timed out" if failure.kind == "timeout" else "got no answer from the server"
-            self.timing_failure = f"a rollout {cause} in step {self.step + 1}, which may not happen twice"
+            self.note_race(f"a rollout {cause}")
+
+    def note_race(self, what: str) -> None:
+        if self.timing_failure is None:
+            self.timing_failure = f"{what} in step {self.step + 1}, which may not happen twice"
             logger.warning("From now on the checkpoints are marked inexact: %s.", self.timing_failure)
 
     def drop(self, groups: int, reason: str) -> None:

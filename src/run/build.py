@@ -87,7 +87,7 @@ class Builder:
         source, source_parts = self._batch_source(data, sampling, record.grader)
         progress = Progress()
         if sampling is not None:
-            sampling.sampler.on_failure = progress.note_failure
+            sampling.sampler.on_failure, sampling.sampler.on_race = progress.note_failure, progress.note_race
         launch = LaunchPart(config, record, progress)
         own_parts: dict[str, Stateful] = {
             "progress": progress,

@@ -16,18 +16,21 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..model.chat.format import ChatFormat
 from ..model.source import ModelSource
+from ..model.tokenizer import load_tokenizer
 from ..protocol.errors import ApiError
 from ..protocol.http import HttpServer, answer_errors_as_json, read_body
-from ..protocol.requests import Body, ChatRequest, CompletionRequest, SamplingRequest
+from ..protocol.requests import Body, ChatRequest, CompletionRequest, Json, SamplingRequest
 from ..protocol.responses import Exchange, ResponsesRequest
+from ..protocol.turns import format_for
 from .config import InferenceConfig
 from .engine.engine import Engine
 from .engine.generation import OutputChunk, SequenceRequest
 from .engine.scheduler import Job
 from .limits import SEQUENCES_PER_CLIENT, Limits, Quota
 from .orders import orders_for
-from .replies import Reply
+from .replies import Reply, TurnParser
 
 T = TypeVar("T")
 
@@ -36,8 +39,12 @@ _INLINE_BYTES = 1 << 14
 _INLINE_TOKENS = 1 << 10
 
 
-def create_app(source: ModelSource, config: InferenceConfig, *, token: str | None) -> Starlette:
+def create_app(
+    source: ModelSource, config: InferenceConfig, *, token: str | None, template_kwargs: Json | None = None
+) -> Starlette:
     """Load the model, and return the app that serves it. Weight updates must present `token`."""
+    # Before the model, so that a wrong keyword shows at once.
+    chat = load_tokenizer(source.path, template_kwargs=template_kwargs).chat if template_kwargs else None
     engine = Engine(source.path, config)
 
     @contextlib.asynccontextmanager
@@ -50,11 +57,12 @@ def create_app(source: ModelSource, config: InferenceConfig, *, token: str | Non
 
     app = Starlette(lifespan=lifespan)
     app.state.engine = engine
-    routes = _Routes(engine, source.name, token)
+    routes = _Routes(engine, chat or engine.tokenizer.chat, source.name, token)
     app.add_route("/health", routes.health, methods=["GET"])
     app.add_route("/v1/models", routes.models, methods=["GET"])
     app.add_route("/v1/completions", routes.completions, methods=["POST"])
     app.add_route("/v1/chat/completions", routes.chat, methods=["POST"])
+    app.add_route("/v1/responses", routes.responses, methods=["POST"])
     app.add_route("/update_weights", routes.update_weights, methods=["POST"])
     app.add_route("/sleep", routes.sleep, methods=["POST"])
     answer_errors_as_json(app)
@@ -72,8 +80,8 @@ class WeightUpdate(Body):
 
 
 class _Routes:
-    def __init__(self, engine: Engine, name: str, token: str | None) -> None:
-        self._engine, self._name, self._token = engine, name, token
+    def __init__(self, engine: Engine, chat: ChatFormat, name: str, token: str | None) -> None:
+        self._engine, self._chat, self._name, self._token = engine, chat, name, token
         self._created = int(time.time())
         self._limits = Limits(engine.model.max_model_len)
         self._bytes = Quota(self._limits.bytes_per_client, "bytes")
@@ -102,6 +110,9 @@ class _Routes:
 
     async def chat(self, request: Request) -> Response:
         return await self._complete(request, ChatRequest)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._complete(request, ResponsesRequest)
 
     async def update_weights(self, request: Request) -> Response:
         self._authorize(request)
@@ -165,16 +176,14 @@ class _Routes:
             message = f"This server holds {self._name}, not {body.model}."
             raise ApiError(404, message, param="model", code="model_not_found")
         if isinstance(body, ChatRequest):
-            if body.is_parsed or body.chat_template_kwargs:
-                message = 'Tool calls are not parsed. With tool_choice "none", the model is shown the tools.'
-                raise ApiError(400, message, param="tool_choice")
-            prompts: list[str | list[int]] = [tokenizer.render_chat(body.conversation(), tools=body.tools)]
+            chat = format_for(body, self._chat)
+            prompt = chat.render(body.conversation(), body.tools)
+            parser = TurnParser(body, chat, prompt) if body.is_parsed else None
+            orders = orders_for(body, [prompt], tokenizer, self._engine.model)
         else:
             assert isinstance(body, CompletionRequest)
-            prompts = body.prompts()
-        return Reply(
-            exchange, orders_for(body, prompts, tokenizer, self._engine.model), self._name, tokenizer
-        )
+            parser, orders = None, orders_for(body, body.prompts(), tokenizer, self._engine.model)
+        return Reply(exchange, orders, self._name, tokenizer, parser)
 
     async def _call(self, work: Callable[[], T], is_large: bool) -> T:
         return await asyncio.wrap_future(self._threads.submit(work)) if is_large else work()

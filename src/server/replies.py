@@ -1,28 +1,61 @@
 """From the engine's chunks to the parts of a reply, with vLLM's token id fields."""
 
+import secrets
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from ..model.chat.format import ChatFormat
+from ..model.chat.reader import TurnStream
 from ..model.tokenizer import ChatTokenizer
 from ..protocol.errors import ApiError
 from ..protocol.replies import Delta, Head, Usage
 from ..protocol.requests import ChatRequest, Json
 from ..protocol.responses import Exchange
+from ..protocol.turns import whole_turn
 from .engine.generation import OutputChunk, SequenceRequest
 from .engine.sampling import Token
+
+
+class TurnParser:
+    """Takes each choice of a chat request apart, into its reasoning, its content and its calls."""
+
+    def __init__(self, request: ChatRequest, chat: ChatFormat, prompt: str) -> None:
+        self._request, self._chat, self._prompt = request, chat, prompt
+        self._ids: defaultdict[int, list[int]] = defaultdict(list)
+        self._streams: defaultdict[int, TurnStream] = defaultdict(
+            lambda: chat.stream(prompt, request.callable_tools)
+        )
+
+    def read(self, chunk: OutputChunk) -> Delta:
+        request, ids = self._request, self._ids[chunk.index]
+        ids += (token.id for token in chunk.tokens)
+        if chunk.finish_reason is None:
+            part = self._streams[chunk.index].feed(chunk.text)
+            return Delta(part.content, part.reasoning)
+        turn = self._chat.read(self._prompt, ids, request.callable_tools, request.stop_strings)
+        whole = whole_turn(request, turn, secrets.randbits(63), chunk.finish_reason, chunk.index)
+        if chunk.index not in self._streams:
+            return whole
+        rest = self._streams[chunk.index].finish(replace(turn, content=whole.content))
+        return replace(whole, content=rest.content, reasoning=rest.reasoning)
 
 
 class Reply:
     """The answer to one request: either `whole`, or as `events`."""
 
     def __init__(
-        self, exchange: Exchange, orders: Sequence[SequenceRequest], model: str, tokenizer: ChatTokenizer
+        self,
+        exchange: Exchange,
+        orders: Sequence[SequenceRequest],
+        model: str,
+        tokenizer: ChatTokenizer,
+        parser: TurnParser | None,
     ) -> None:
-        self.request, self.orders = exchange.request, orders
+        self.request, self.orders, self._parser = exchange.request, orders, parser
         self._writer = exchange.writer(Head(uuid.uuid4().hex, int(time.time()), model))
         self._decode = cache(lambda token: tokenizer.decode([token], skip_special_tokens=False))
         self._chat = isinstance(self.request, ChatRequest)
@@ -58,7 +91,9 @@ class Reply:
             elif not self._chat and chunk.index not in self._tokens_sent:
                 of_choice["prompt_token_ids"] = prompt
         self._tokens_sent[chunk.index] += len(chunk.tokens)
-        said = Delta(chunk.text, finish_reason=chunk.finish_reason)
+        said = (
+            self._parser.read(chunk) if self._parser else Delta(chunk.text, finish_reason=chunk.finish_reason)
+        )
         return replace(said, index=chunk.index, choice_fields=of_choice, reply_fields=of_reply)
 
     def _text_logprobs(self, chunk: OutputChunk) -> Json:

@@ -95,6 +95,8 @@ def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettin
             "which runs whatever that file names."
         )
     base = _saved_task(saved / "config.toml", table)
+    if get(base.table, (*_ENVIRONMENT, "id")) == "agent":
+        table = merge_layers(layers, base.table) | {"model": table["model"]}
     merged = merge(base.table, table, Shape.of(RunConfig))
     merged["model"] = _model(merged, str(saved / "model")) | {"revision": None}
     config = build(RunConfig, merged, [base, *sources])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.text import printable
+from ..conversations import lines_of, read_branches
 from .run_files import RunFiles, is_number, read_rows
 
 Json = dict[str, Any]
@@ -14,6 +15,7 @@ Json = dict[str, Any]
 _MOST_STEPS = 500
 _FEWEST_STEPS = 20
 _LONGEST_TEXT = 8000
+_LONGEST_CONVERSATION = 40_000
 
 
 def pick_groups(files: RunFiles, budget: int) -> Json:
@@ -68,15 +70,24 @@ def _rollout(row: Mapping[str, Any]) -> Json:
     return {
         "text": _text(row.get("completion")),
         "notes": _text(", ".join(str(note) for note in notes if note)),
+        **({"lines": lines} if (lines := _conversation(row.get("branches"))) else {}),
         **{name: round(row[name], 4) for name in ("reward", "advantage") if is_number(row.get(name))},
     }
 
 
-def _text(value: Any) -> str:
+def _conversation(branches: Any) -> list[Json]:
+    lines = list(lines_of(read_branches(branches))) if branches else []
+    longest = min(max(_LONGEST_CONVERSATION // max(len(lines), 1), 200), _LONGEST_TEXT)
+    return [
+        {"kind": line.kind, "label": _text(line.label), "text": _text(line.text, longest)} for line in lines
+    ]
+
+
+def _text(value: Any, longest: int = _LONGEST_TEXT) -> str:
     if isinstance(value, list) and all(isinstance(message, dict) and "role" in message for message in value):
         value = "\n".join(f"[{message['role']}] {_text(message.get('content'))}" for message in value)
     text = value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
-    if (excess := len(text) - _LONGEST_TEXT) > 0:
-        half = _LONGEST_TEXT // 2
+    if (excess := len(text) - longest) > 0:
+        half = longest // 2
         text = f"{text[:half]}\n[... {excess:,} characters left out ...]\n{text[-half:]}"
     return printable(text.replace("\r\n", "\n"))

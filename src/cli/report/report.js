@@ -202,14 +202,17 @@ const ORDERS = {
 let found = [];
 
 function searchText(group) {
-  const rollouts = group.rollouts.flatMap((rollout) => [rollout.text, rollout.notes]);
+  const rollouts = group.rollouts.flatMap(({ text, notes, lines = [] }) => [text, notes, ...lines.map((line) => line.text)]);
   return [group.id, group.environment, group.prompt, group.answer, ...rollouts].join("\n").toLowerCase();
 }
 
 function groupBody(group) {
   const text = (content) => element("pre", {}, content);
   const field = (label, content) => (content ? [span("label", label), text(content)] : []);
-  const rows = group.rollouts.map((one) => [fixed(one.reward), fixed(one.advantage), one.notes, text(one.text)]);
+  const line = (each) => element("div", { className: `line ${each.kind}` }, span("label", each.label), text(each.text));
+  const answer = (one) => ({ kind: "answer", label: "Graded answer", text: one.text });
+  const said = (one) => (one.lines ? element("div", {}, ...[...one.lines, answer(one)].map(line)) : text(one.text));
+  const rows = group.rollouts.map((one) => [fixed(one.reward), fixed(one.advantage), one.notes, said(one)]);
   return element(
     "div",
     {},

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError, create_model
 
 from ...core.config import flag_name
 from ...core.errors import UserError, suggest
+from ...orchestrator.environments.config import AgentConfig
 from ...orchestrator.rewards.config import RewardConfig
 from ...run.config import SHARED_KEYS, TABLES, RunConfig
 from .flags import parse_value, parse_words
@@ -28,7 +30,12 @@ ALIASES: dict[str, Key] = {
     "eval": ("orchestrator", "eval"),
     "data": (*_ARGS, "dataset_name"),
     "reward": (*_ARGS, "reward"),
+    "agent": (*_ARGS, "agent"),
 }
+_ID = ("orchestrator", "environment", "id")
+_COMMAND = (*_ARGS, "command")
+_AGENT = ("--agent", "RL_AGENT")
+_FUNCTION = re.compile(r"(\S+\.py|[\w.]+)(:\w+)?|.+\.py:\w+")
 _IMPLY_QA = ("--data", "--reward", "RL_DATA", "RL_REWARD")
 _PREFIX = "RL_"
 _NOT_SETTINGS = ("RL_COMMAND", "RL_SERVER_TOKEN")
@@ -55,20 +62,21 @@ def resolve_settings(args: Sequence[str]) -> Settings:
 
 def read_layers(args: Sequence[str]) -> Layers:
     files, flags = parse_words(RunConfig, args, _unalias)
-    return Layers(files, [*_read_variables(), *_join_rewards(flags)])
+    return Layers(files, [*map(_function_or_command, [*_read_variables(), *_join_rewards(flags)])])
 
 
 def resolve_layers(layers: Layers) -> Settings:
     return Settings(build(RunConfig, merge_layers(layers), [*layers.files, *layers.overrides]), layers)
 
 
-def merge_layers(layers: Layers) -> Table:
+def merge_layers(layers: Layers, base: Table | None = None) -> Table:
+    """`base` is what the caller will merge the result over."""
     _note_replaced_rewards(layers)
     table = merge_all(layers.files, _ROOT)
     overrides = [_hoist_shared(layer.table, [layer], []) for layer in layers.overrides]
     table = _hoist_shared(table, layers.files, overrides)
     # All at once, so that the order of a type's flag and of its options' flags does not matter.
-    combined: Table = _implied_environment(layers.overrides)
+    combined: Table = _implied_environment(layers.overrides, get(table, _ID) or get(base, _ID))
     for override in overrides:
         combined = merge(combined, override, Shape(()))
     return _with_earlier_held_out(merge(table, combined, _ROOT), table)
@@ -81,7 +89,7 @@ def _with_earlier_held_out(merged: Table, of_files: Table) -> Table:
     if (
         (is_a_stage and get(merged, (*ALIASES["eval"], "holdout")))
         and (isinstance(earlier, str) and data not in (None, earlier) and os.path.exists(earlier))  # noqa: PTH110
-        and get(merged, ("orchestrator", "environment", "id")) in ("qa", "reverse-text", None)
+        and get(merged, _ID) in ("qa", "agent", "reverse-text", None)
         and not any(key.startswith("eval_") for key in get(merged, _ARGS))
     ):
         return merge(merged, nest((*_ARGS, "eval_dataset_name"), earlier), _ROOT)
@@ -132,11 +140,25 @@ def _variable_name(key: Key) -> str:
     return _PREFIX + "__".join(key).upper()
 
 
-def _implied_environment(overrides: Sequence[Layer]) -> Table:
-    """`--data` and `--reward` mean the `qa` environment."""
+def _implied_environment(overrides: Sequence[Layer], of_files: Any) -> Table:
+    """`--agent` means the `agent` environment. `--data` and `--reward` mean `qa`, unless an agent plays."""
+    if any(layer.source in _AGENT for layer in overrides):
+        return dict(nest(_ID, "agent"))
     if any(layer.source in _IMPLY_QA for layer in overrides):
-        return dict(nest(("orchestrator", "environment", "id"), "qa"))
+        has_agent = any(get(layer.table, key) for layer in overrides for key in (ALIASES["agent"], _COMMAND))
+        is_built_in = (has_agent or of_files == "agent") and not AgentConfig.is_shadowed()
+        return dict(nest(_ID, "agent" if is_built_in else "qa"))
     return {}
+
+
+def _function_or_command(layer: Layer) -> Layer:
+    """`--agent` takes either, in the place of whichever a file has."""
+    given = get(layer.table, ALIASES["agent"])
+    if layer.source not in _AGENT or not isinstance(given, str):
+        return layer
+    is_function = _FUNCTION.fullmatch(given)
+    keys = {"agent": given, "command": None} if is_function else {"agent": None, "command": given}
+    return Layer(layer.source, nest(_ARGS, keys))
 
 
 def _join_rewards(flags: Sequence[Layer]) -> list[Layer]:

@@ -79,6 +79,7 @@ class Shape:
         if name is None or name not in table:
             return variants[0] if variants else None
         named = [model for model in variants if table[name] in tag_values(model)]
+        named = [model for model in named if not getattr(model, "is_shadowed", bool)()]
         return next(iter(named or [model for model in variants if not tag_values(model)]), None)
 
 

@@ -90,6 +90,11 @@ class ExampleReader:
     ) -> Iterator[Example]:
         needs_reward = is_log or self._needs_rewards or config.min_reward is not None
         for number, (where, row) in enumerate(rows, 1):
+            if is_log and row.get("branches"):
+                raise UserError(
+                    f"{where} is an agent's rollout, whose completion is only its final answer. To learn "
+                    "from its conversation, write that as a row with messages and tools."
+                )
             reward = _reward(_cell(row, "reward", where), where) if needs_reward else None
             try:
                 written = read_problem(str(row.get("problem_id") or number), row, self._columns)

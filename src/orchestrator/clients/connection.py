@@ -69,8 +69,10 @@ class _TooManyRequests(RequestRejected, RateLimited):
     pass
 
 
-def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: float) -> openai.AsyncOpenAI:
-    """Every client that rl opens comes from here."""
+def open_client(
+    base_url: str, key: str | None, *, max_retries: int, timeout: float | None
+) -> openai.AsyncOpenAI:
+    """Every async client that rl opens comes from here."""
     return openai.AsyncOpenAI(
         base_url=base_url,
         api_key=key or "none",  # Left unset, the client would send OPENAI_API_KEY to any address.
@@ -83,6 +85,12 @@ def open_client(base_url: str, key: str | None, *, max_retries: int, timeout: fl
             event_hooks={"response": [_leave_rate_limits_to_us]},
         ),
     )
+
+
+def open_plain_client(base_url: str, key: str) -> openai.OpenAI:
+    """For an address on this machine. It neither retries nor gives up."""
+    http = openai.DefaultHttpxClient(trust_env=False, verify=_spare_tls_context())
+    return openai.OpenAI(base_url=base_url, api_key=key, max_retries=0, timeout=None, http_client=http)
 
 
 async def _leave_rate_limits_to_us(response: Any) -> None:

@@ -75,9 +75,10 @@ class Endpoint:
         max_tokens: int | None,
         top_p: float = 1.0,
         stop: Sequence[str] = (),
+        fields: Mapping[str, Any] | None = None,
     ) -> Completion:
         """A turn as text alone. Only standard fields are sent unasked, since hosted APIs refuse any other."""
-        body: dict[str, Any] = {"messages": list(messages)}
+        body: dict[str, Any] = {"messages": list(messages), **(fields or {})}
         optional = {"temperature": temperature, "seed": None if seed is None else seed % 2**31}
         body |= {
             name: value for name, value in optional.items() if value is not None and name not in self._refused
@@ -87,7 +88,7 @@ class Endpoint:
         if stop:
             body["stop"] = list(stop)
         if self._template_kwargs:
-            body["chat_template_kwargs"] = dict(self._template_kwargs)
+            body["chat_template_kwargs"] = {**self._template_kwargs, **body.get("chat_template_kwargs", {})}
         if max_tokens is not None:
             body[self._limit_field] = max_tokens
         try:
@@ -108,7 +109,13 @@ class Endpoint:
             else:
                 raise
         return await self.chat(
-            messages, seed=seed, temperature=temperature, max_tokens=max_tokens, top_p=top_p, stop=stop
+            messages,
+            seed=seed,
+            temperature=temperature,
+            max_tokens=max_tokens,
+            top_p=top_p,
+            stop=stop,
+            fields=fields,
         )
 
     async def _post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -170,10 +177,11 @@ def _read_chat(answer: dict[str, Any]) -> Completion:
     try:
         choice = answer["choices"][0]
         text, reason = choice["message"].get("content") or "", choice.get("finish_reason")
+        calls = tuple(choice["message"].get("tool_calls") or ())
     except (LookupError, TypeError, AttributeError):
         raise RequestFailed("The server's answer holds no message.") from None
     if reason in ("abort", "error", "content_filter") or not isinstance(text, str):
         raise RequestFailed(f"The server gave no usable text (finish_reason {reason!r}).")
     return Completion(
-        (), (), text, "length" if reason == "length" else "stop", reasoning_of(choice["message"])
+        (), (), text, "length" if reason == "length" else "stop", reasoning_of(choice["message"]), calls
     )

@@ -2,17 +2,20 @@
 
 import codecs
 import re
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.metadata import entry_points
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from ...core.config import Config
+from ...core.plugins import plugin_file
 from ...data.prompt_template import template_fields
 from ..rewards.config import FunctionReward, PlainReward, RewardConfig
 
-BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "verifiers")
+BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "agent", "verifiers")
 
 _ID = f"The task: {', '.join(BUILT_IN_ENVIRONMENTS)}, or your own as ./my_env.py, a module or an entry point."
 _ARGS = "The environment's own arguments."
@@ -108,6 +111,39 @@ class QAArgs(Config):
         return [reward.function for reward in self.reward if isinstance(reward, FunctionReward)]
 
 
+class AgentArgs(QAArgs):
+    agent: str | None = Field(None, min_length=1, description="The agent as a function: my_agent.py:run.")
+    command: list[str] | None = Field(
+        None, min_length=1, description="The agent as a command. Text is split into words, and no shell runs."
+    )
+    max_calls: int = Field(32, ge=1, description="The most calls of the model in one rollout.")
+    max_sampled_tokens: int | None = Field(
+        None, ge=1, description="The most tokens that all of a rollout's calls may sample together."
+    )
+    max_concurrent: int | None = Field(
+        None, ge=1, description="The most agents at a time. By default 16 commands, or a function for each."
+    )
+    error_reward: float | None = Field(
+        None, description="The reward of an agent that raises after calling the model. Unset, it gets none."
+    )
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, value: Any) -> Any:
+        return shlex.split(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_agent(self) -> Self:
+        if (self.agent is None) == (self.command is None):
+            raise ValueError("give either agent, a function such as my_agent.py:run, or command")
+        if self.raw_prompt:
+            raise ValueError("an agent writes its own messages, so raw_prompt would have no effect")
+        return self
+
+    def user_code(self) -> list[str]:
+        return [*filter(None, [self.agent]), *super().user_code()]
+
+
 class _Common(Config):
     name: str | None = Field(
         None,
@@ -147,6 +183,18 @@ class QAConfig(_Common):
         return self.args.user_code()
 
 
+class AgentConfig(QAConfig):
+    id: Literal["agent"] = Field("agent", description=_ID)  # type: ignore[assignment]
+    args: AgentArgs = Field(description=_ARGS)
+
+    @staticmethod
+    def is_shadowed() -> bool:
+        """Whether the user has an environment of their own by this name, which wins. None of it is run."""
+        file = plugin_file("agent")
+        is_a_module = file is not None and b"load_environment" in file.read_bytes()
+        return is_a_module or bool(entry_points(group="rl.environments", name="agent"))
+
+
 class VerifiersArgs(Config):
     env_id: str = Field(min_length=1, description="An installed verifiers environment, or its .py file.")
     env_args: dict[str, Any] = Field(default_factory=dict, description="Keywords for its load_environment.")
@@ -172,13 +220,17 @@ class CustomEnvironmentConfig(_Common):
 
 
 def _kind(value: Any) -> str:
-    name = value.get("id", "reverse-text") if isinstance(value, Mapping) else getattr(value, "id", None)
-    return name if name in BUILT_IN_ENVIRONMENTS else "custom"
+    if not isinstance(value, Mapping):
+        return "custom" if isinstance(value, CustomEnvironmentConfig) else getattr(value, "id", "custom")
+    name = value.get("id", "reverse-text")
+    is_built_in = name in BUILT_IN_ENVIRONMENTS and not (name == "agent" and AgentConfig.is_shadowed())
+    return name if is_built_in else "custom"
 
 
 EnvironmentConfig = Annotated[
     Annotated[ReverseTextConfig, Tag("reverse-text")]
     | Annotated[QAConfig, Tag("qa")]
+    | Annotated[AgentConfig, Tag("agent")]
     | Annotated[VerifiersConfig, Tag("verifiers")]
     | Annotated[CustomEnvironmentConfig, Tag("custom")],
     Discriminator(_kind),

@@ -15,6 +15,7 @@ from ...core.plugins import describe_error, load_plugin, split_spec, type_hint
 from .base import Environment
 from .config import (
     BUILT_IN_ENVIRONMENTS,
+    AgentConfig,
     CustomEnvironmentConfig,
     EnvironmentConfig,
     QAConfig,
@@ -30,6 +31,10 @@ def build_environment(config: EnvironmentConfig) -> Environment:
         from .reverse_text import ReverseText
 
         return ReverseText(config.args, environment_name(config))
+    if isinstance(config, AgentConfig):
+        from .agent import TableAgent
+
+        return TableAgent(config.args, environment_name(config))
     if isinstance(config, QAConfig):
         from .qa import QAEnvironment
 

@@ -100,10 +100,10 @@ class Transcript:
 
 class TokenDialogue:
     def __init__(self, request: RolloutRequest, completer: Completer, chat: ChatFormat, seq_len: int) -> None:
-        self._request = request
-        self._completer = completer
-        self._chat = chat
-        self._seq_len = seq_len
+        self.request = request
+        self.completer = completer
+        self.chat = chat
+        self.seq_len = seq_len
         self._transcript = Transcript()
         self._turns: list[Turn] = []
 
@@ -112,15 +112,15 @@ class TokenDialogue:
         return self._transcript.traces
 
     async def reply(self, messages: Sequence[Message], tools: Tools) -> Turn:
-        chat = self._chat
-        request = replace(self._request, seed=turn_seed(self._request, len(self._turns)))
+        chat = self.chat
+        request = replace(self.request, seed=turn_seed(self.request, len(self._turns)))
         if request.problem.raw_prompt:
             prompt = "".join(message["content"] for message in messages)
         else:
             prompt = chat.render(self._history(messages), tools)
         prompted = self._transcript.prompted(chat, prompt)
         prompt_ids = prompted.traces[-1].token_ids
-        completion = await sample_turn(self._completer, chat, request, prompt_ids, self._seq_len)
+        completion = await sample_turn(self.completer, chat, request, prompt_ids, self.seq_len)
         turn = chat.read(prompt, completion.token_ids, tools, request.stop)
         turn = replace(turn, is_cut_off=completion.finish_reason == "length")
         self._transcript = prompted.answered(turn, completion.logprobs)
@@ -129,7 +129,7 @@ class TokenDialogue:
 
     def _history(self, messages: Sequence[Message]) -> list[Message]:
         """An environment holds the model's turns as their text, and a template wants them in parts."""
-        own = {turn.text: self._chat.message(turn) for turn in self._turns}
+        own = {turn.text: self.chat.message(turn) for turn in self._turns}
         return [
             {**message, **own.get(message["content"], {})}
             if message["role"] == "assistant" and isinstance(message.get("content"), str)
@@ -149,20 +149,20 @@ class ChatDialogue:
                 "raw_prompt cannot be used with --base-url, since an endpoint applies its own chat template. "
                 "Name the model or the checkpoint instead."
             )
-        self._request = request
-        self._endpoint = endpoint
+        self.request = request
+        self.endpoint = endpoint
         self._turns = 0
 
     async def reply(self, messages: Sequence[Message], tools: Tools) -> Turn:
-        seed = turn_seed(self._request, self._turns)
+        seed = turn_seed(self.request, self._turns)
         self._turns += 1
-        completion = await self._endpoint.chat(
+        completion = await self.endpoint.chat(
             tools_as_text(messages, tools) if tools else messages,
             seed=seed,
-            temperature=self._request.temperature,
-            top_p=self._request.top_p,
-            max_tokens=self._request.max_tokens,
-            stop=self._request.stop,
+            temperature=self.request.temperature,
+            top_p=self.request.top_p,
+            max_tokens=self.request.max_tokens,
+            stop=self.request.stop,
         )
         text = completion.text
         turn = TurnReader(THINK, TEXT).read("", text, tools) if tools else Turn.from_text(text)

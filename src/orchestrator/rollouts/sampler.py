@@ -19,11 +19,14 @@ from ...core.seeds import derive_seed
 from ...core.text import printable
 from ...model.chat.template import Tools
 from ...model.tokenizer import ChatTokenizer
+from ..agents.base import AgentFailed
 from ..clients.client import InferenceClient
 from ..clients.connection import Completer, NoRoom, RequestFailed
+from ..environments.agent import AgentEnvironment
 from ..environments.base import Environment, Episode
 from ..environments.task import EnvironmentSet
 from ..rewards.functions import GraderError, summed_notice
+from .agent_player import AgentPlayer, AgentRecord
 from .dialogue import Dialogue, TokenDialogue
 
 logger = logging.getLogger(__name__)
@@ -44,6 +47,7 @@ class _RolloutState:
     """How many messages came before the model's first turn."""
     score: Score | None = None
     failure: Failure | None = None
+    agent: AgentRecord | None = None
 
 
 class Sampler:
@@ -60,6 +64,9 @@ class Sampler:
         self._timeout = timeout
         self._reported: set[tuple[FailureKind, type]] = set()
         self._summed: set[str] = set()
+        self._agents: dict[int, AgentPlayer] = {}
+        self.on_race: Callable[[str], None] = lambda what: None
+        """Hears of whatever timing has decided in a rollout, short of a failure."""
 
     async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
         """One rollout for each request, in order. The requests are all for the same problem."""
@@ -70,7 +77,7 @@ class Sampler:
             _RolloutState(request, self._open_dialogue(request), _episode(request)) for request in requests
         ]
         await gather_or_cancel(self._attempt(environment, attempt) for attempt in attempts)
-        finished = [attempt for attempt in attempts if attempt.failure is None]
+        finished = [attempt for attempt in attempts if attempt.failure is None and attempt.score is None]
         if environment.scores_groups and finished:
             await self._score_together(environment, finished)
         return [_rollout(attempt, origin) for attempt in attempts]
@@ -78,12 +85,23 @@ class Sampler:
     async def _attempt(self, environment: Environment, attempt: _RolloutState) -> None:
         player = self._task.player(attempt.request.problem)
         async with self._guard([attempt], "environment_error") as clock:
-            await player.play_episode(attempt.episode, partial(self._take_turn, attempt, clock))
-        if attempt.failure is None and not environment.scores_groups:
+            if isinstance(environment, AgentEnvironment):
+                clock.reschedule(None)
+                await self._play_agent(environment, attempt)
+            else:
+                await player.play_episode(attempt.episode, partial(self._take_turn, attempt, clock))
+        if attempt.failure is None and attempt.score is None and not environment.scores_groups:
             async with self._guard([attempt], "reward_error"):
                 attempt.score = self._read(
                     environment, await call_user_code(environment.score, attempt.episode)
                 )
+
+    async def _play_agent(self, environment: AgentEnvironment, attempt: _RolloutState) -> None:
+        if id(environment) not in self._agents:
+            self._agents[id(environment)] = AgentPlayer(environment, self._timeout, self.on_race)
+        attempt.agent = AgentRecord()
+        player = self._agents[id(environment)]
+        attempt.score = await player.play(attempt.request, attempt.dialogue, attempt.episode, attempt.agent)
 
     async def _take_turn(self, attempt: _RolloutState, clock: asyncio.Timeout, tools: Tools) -> bool:
         episode = attempt.episode
@@ -160,8 +178,10 @@ class Sampler:
             f"A rollout of problem {problem_id} has no reward. More of this kind are only counted.\n"
             f"{failure.kind}: {failure.message}"
         )
-        if not isinstance(error, _EXPLAINED):
-            text += "\n" + "".join(traceback.format_exception(error)).rstrip()
+        # An agent's own traceback, without ours around it.
+        traced = error.__cause__ if isinstance(error, AgentFailed) else error
+        if traced is not None and (traced is not error or not isinstance(error, _EXPLAINED)):
+            text += "\n" + "".join(traceback.format_exception(traced)).rstrip()
         logger.warning("%s", printable(text))
 
 
@@ -181,7 +201,7 @@ class RolloutSampler(Sampler):
         super().__init__(task, lambda request: TokenDialogue(request, completer, chat, seq_len), timeout)
 
 
-_EXPLAINED = (NoRoom, RequestFailed, NoReward, GraderError, UserError, TimeoutError)
+_EXPLAINED = (NoRoom, RequestFailed, NoReward, GraderError, AgentFailed, UserError, TimeoutError)
 """Errors whose message says it all."""
 
 
@@ -190,6 +210,8 @@ def _failure(error: Exception, kind: FailureKind) -> Failure:
         kind = "prompt_too_long"
     elif isinstance(error, RequestFailed):
         kind = "request_failed"
+    elif isinstance(error, AgentFailed):
+        kind = "agent_error"
     elif isinstance(error, TimeoutError):
         kind = "timeout"
     named = f"{type(error).__name__}: {error}"
@@ -212,8 +234,9 @@ def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
     return Rollout(
         problem_id=problem.id,
         prompt=problem.prompt,
-        completion=_transcript(attempt),
-        traces=attempt.dialogue.traces,
+        completion=episode.completion if attempt.agent else _transcript(attempt),
+        traces=(attempt.agent or attempt.dialogue).traces,
+        branches=attempt.agent.branches if attempt.agent else (),
         temperature=attempt.request.temperature,
         finish_reason="error" if cut_short else "length" if episode.truncated else "stop",
         origin=origin,

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.errors import UserError
 from ...core.plugins import split_spec
-from ...orchestrator.environments.config import BUILT_IN_ENVIRONMENTS
+from ...orchestrator.environments.config import BUILT_IN_ENVIRONMENTS, QAConfig, ReverseTextConfig
 from ...trainer.config import learning_rate
 from ..config import RunConfig
 from ..dump import saved_table
@@ -134,7 +134,9 @@ def _may_change_problems(change: Change, config: RunConfig) -> bool:
     """The user's own environment can make its problems from any argument."""
     if "orchestrator.environment." not in change.key:
         return False
-    is_own = any(each.id not in ("qa", "reverse-text") for each in config.orchestrator.environments)
+    is_own = any(
+        not isinstance(each, QAConfig | ReverseTextConfig) for each in config.orchestrator.environments
+    )
     return is_own or any(part in change.key for part in (".dataset_", ".encoding", ".delimiter"))
 
 

@@ -38,7 +38,8 @@ _ANY_VALUE = {
     "max_failure_rate keep_scores environment_timeout step_timeout",
     _ENVIRONMENT: "name weight",
     _ARGS: "unit system_prompt prompt_column answer_column task_column info_column reward_timeout "
-    "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter",
+    "reward_workers prompt_template raw_prompt answer_index_base encoding delimiter max_calls "
+    "max_sampled_tokens max_concurrent error_reward",
     REWARD: "name weight pattern",
     "orchestrator.length_penalty": "limit margin coef",
     "orchestrator.sampling": "temperature max_tokens top_p stop",
