@@ -72,6 +72,7 @@ class ChatFormat:
         whole = self._text(token_ids)
         text = whole[: min((start for each in stop if (start := whole.find(each)) >= 0), default=None)]
         is_cut_off = text == whole and not self._has_end(token_ids)
+        text = text.removeprefix(self.traits.frame[0]).removesuffix(self.traits.frame[1])
         turn = self._reader(tools).read(prompt, text, tools, is_cut_off=is_cut_off)
         return replace(turn, token_ids=tuple(token_ids))
 

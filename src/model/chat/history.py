@@ -43,6 +43,9 @@ def for_template(messages: Messages, tools: Tools, traits: Traits) -> tuple[list
         has_system = written[0]["role"] == "system"
         system = written.pop(0) if has_system else {"role": "system", "content": _FUNCTIONS_SYSTEM}
         return [{**system, "functions": json.dumps(list(tools), ensure_ascii=False)}, *written], ()
+    if tools and not traits.takes_bare_tools:
+        blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{**tool, "function": {**blank, **tool.get("function", tool)}} for tool in tools]
     return written, tools
 
 

@@ -50,8 +50,8 @@ class Traits:
     @cached_property
     def reasoning_key(self) -> str | None:
         """The key of a message from which the template takes reasoning."""
-        for key in REASONING_KEYS:
-            for message in (_REPLY, self._calling()):
+        for message in (_REPLY, self._calling()):
+            for key in REASONING_KEYS:
                 if _THOUGHT in self._render([_USER, {**message, key: _THOUGHT}]):
                     return key
         return None
@@ -62,6 +62,11 @@ class Traits:
         lists = _CALL.name in self._listing
         writes_calls = any(_CALL.name in self._written(self._calling(as_text=each)) for each in (False, True))
         return lists and (self._round_trip is not None or not writes_calls)
+
+    @cached_property
+    def takes_bare_tools(self) -> bool:
+        """Whether a tool may lack its description and parameters, as it may in OpenAI's API."""
+        return bool(self._render([_USER], [{"type": "function", "function": {"name": _CALL.name}}]))
 
     @cached_property
     def takes_functions(self) -> bool:
@@ -106,6 +111,17 @@ class Traits:
     def closing(self) -> str:
         """What it writes after a last answer."""
         return self._render([_USER, _REPLY]).partition(_ANSWER)[2]
+
+    @cached_property
+    def frame(self) -> tuple[str, str]:
+        """The markers that it puts around an answer, which a model then writes too, as Cohere's do."""
+        header = self._render([_USER], add_generation_prompt=True)
+        before = self._render([_USER, _REPLY]).removeprefix(header).partition(_ANSWER)[0]
+        after = self._vocabulary.decode(
+            list(takewhile(lambda token: token not in self.answer_ends, self._markers(self.closing))), False
+        )
+        is_marker = before in self._vocabulary.added_tokens.values() and self.thoughts.tags
+        return (before, after) if is_marker and after else ("", "")
 
     @cached_property
     def answer_ends(self) -> tuple[int, ...]:

@@ -37,6 +37,8 @@ class TurnReader:
                 # Whatever comes before the end of a thought was a part of it.
                 if not is_last or _ends_with(self.thoughts.closing, text):
                     thoughts, said, calls = [*thoughts, *said], [], []
+                elif tools and not is_cut_off:
+                    value, calls = self._split_off_calls(value, tools) or (value, calls)
                 thoughts.append(value)
             elif field in ("call", "text_call"):
                 is_open = is_last and is_cut_off and not _ends_with(self.calls.closing, text)
@@ -58,6 +60,15 @@ class TurnReader:
 
         template = _response_template(self.thoughts, self.calls if tools else None)
         return ResponseParser(template, prefix=self.thoughts.opened_by(prompt))
+
+    def _split_off_calls(self, thought: str, tools: Tools) -> tuple[str, list[ToolCall]] | None:
+        """A model that ends its turn with calls may have forgotten to close its thought first."""
+        if not (first := re.search(self.calls.opening, thought)):
+            return None
+        rest = self.read("", thought[first.start() :], tools, is_cut_off=True)
+        if rest.content or rest.reasoning or any(call.error for call in rest.tool_calls):
+            return None
+        return thought[: first.start()], list(rest.tool_calls)
 
     def _read_calls(self, opening: str, body: str, tools: Tools, is_open: bool) -> Sequence[ToolCall]:
         # JSON shows whether it is whole. A list of tags that was cut off may only lack its last arguments.

@@ -1,6 +1,7 @@
 """What a model would have to sample to say a given message: the target of supervised training."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from .history import reasoning_of
 from .reader import TurnReader
 from .template import Messages, Tools
 from .thoughts import ThoughtFormat
+
+_SHORTEST_HEADER = 8
 
 
 class Unwritable(Exception):
@@ -50,7 +53,7 @@ def rendered_target(chat: ChatFormat, history: Messages, message: Mapping[str, A
     whole = chat.render([*history, message], tools, add_generation_prompt=False)
     if len(calls) > 1 and chat.traits.takes_calls and not chat.traits.takes_parallel_calls:
         raise Unwritable("with several calls in one turn, which the chat template cannot write")
-    body, end = _without_closing(chat, whole[len(header) :]) if whole.startswith(header) else ("", ())
+    body, end = _without_closing(chat, _after_header(header, whole))
     if calls and not body:
         raise Unwritable("with calls that the chat template does not write where the model would")
     # A template shortens a turn for the history's sake. The model still has to say all of it.
@@ -65,6 +68,14 @@ def rendered_target(chat: ChatFormat, history: Messages, message: Mapping[str, A
     lead, joined = chat.encode(prompt[-64:]), chat.encode(prompt[-64:] + text)
     shared = next(size for size in range(len(lead), -1, -1) if joined[:size] == lead[:size])
     return Target(prompt, joined[shared:] + (end or _end(chat, bool(calls))), len(lead) - shared, is_lost)
+
+
+def _after_header(header: str, whole: str) -> str:
+    """Some templates drop earlier reasoning once an answer follows, so only the header's end may be left."""
+    if whole.startswith(header):
+        return whole[len(header) :]
+    size = bisect_left(range(1, len(header) + 1), True, key=lambda size: header[-size:] not in whole)
+    return whole.rpartition(header[-size:])[2] if size >= _SHORTEST_HEADER else ""
 
 
 def _without_closing(chat: ChatFormat, written: str) -> tuple[str, tuple[int, ...]]:

@@ -45,7 +45,7 @@ _FORMATS = (
     ThoughtFormat(
         "gemma",
         "<channel|>",
-        r"<\|channel>(?:thought)?",
+        r"<\|channel>[a-z]*",
         r"<channel\|>",
         ("<|channel>thought\n", "<channel|>"),
     ),
