@@ -136,6 +136,7 @@ def _rollout_row(entry: Entry) -> dict[str, Any]:
     optional = {
         "environment": rollout.environment,
         "scores": dict(rollout.scores),
+        "branches": [asdict(branch) for branch in rollout.branches],
         "error": rollout.error and rollout.error.message,
     }
     return {
