@@ -20,11 +20,15 @@ _DATA_SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv")
 
 
 def check_and_print(layers: Layers, *, trust_code: bool) -> None:
+    sys.stdout.write(to_toml(resolved_table(checked_plan(layers, trust_code=trust_code).config)))
+
+
+def checked_plan(layers: Layers, *, trust_code: bool) -> LaunchPlan:
     plan = make_plan(layers, trust_code=trust_code)
     check_plan(plan)
     _check_files(plan)
     _check_plugins(plan.config)
-    sys.stdout.write(to_toml(resolved_table(plan.config)))
+    return plan
 
 
 def _check_files(plan: LaunchPlan) -> None:

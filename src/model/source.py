@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -34,7 +34,7 @@ NOT_SIDE_FILES = [
 ]
 """These describe the source's own weights, or how they were trained."""
 _WEIGHTS = ["model*.safetensors", INDEX_FILE]
-_NEEDED = ["config.json", "generation_config.json", *_WEIGHTS, *TOKENIZER_FILES]
+_NEEDED = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 # Exports for other runtimes, and the makers' own formats, sit in subfolders.
 _UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*", ADAPTER_CONFIG]
 
@@ -51,9 +51,9 @@ class ModelSource:
         return self.pin.startswith("sha256:")
 
 
-def resolve_model(config: ModelConfig) -> ModelSource:
-    """Check a model's or an adapter's folder, or fetch a hub model into the cache."""
-    source = _resolve(config)
+def resolve_model(config: ModelConfig, *, weights: bool = True) -> ModelSource:
+    """Check a model's or an adapter's folder, or fetch a hub model, perhaps without weights."""
+    source = _resolve(config, weights)
     if quantisation := quantisation_of(source.path):
         logger.warning(
             "%s is quantised with %s. That is undone as it loads: it runs, trains and is saved as plain "
@@ -63,7 +63,11 @@ def resolve_model(config: ModelConfig) -> ModelSource:
     return source
 
 
-def _resolve(config: ModelConfig) -> ModelSource:
+def with_weights(source: ModelSource) -> ModelSource:
+    return source if source.is_folder else _resolve(ModelConfig(name=source.name, revision=source.pin))
+
+
+def _resolve(config: ModelConfig, weights: bool = True) -> ModelSource:
     folder = Path(config.name).expanduser()
     if folder.is_dir():
         if config.revision is not None:
@@ -74,8 +78,8 @@ def _resolve(config: ModelConfig) -> ModelSource:
         raise UserError(f"{folder} is a file. Name the model's folder, which holds config.json.")
     if config.name.startswith((".", "/", "~")) or config.name.count("/") > 1:
         raise UserError(f"The model folder {config.name} does not exist.")
-    snapshot = _download(config)
-    _checked_weights(snapshot, config.name)
+    snapshot = _download(config, weights)
+    (_checked_weights if weights else _check_config)(snapshot, config.name)
     return ModelSource(config.name, snapshot, snapshot.name)
 
 
@@ -87,7 +91,10 @@ def is_adapter(folder: Path) -> bool:
 def quantisation_of(folder: Path) -> Quantisation | None:
     """Of a model, or of an adapter's base. Raises `UserError` for one that cannot be undone."""
     folder = adapter_base(folder).path if is_adapter(folder) else folder
-    return Quantisation.of(folder, read_json_object(folder / "config.json"), weight_files(folder))
+    files = []
+    with suppress(UserError):  # They may be still to be fetched.
+        files = weight_files(folder)
+    return Quantisation.of(folder, read_json_object(folder / "config.json"), files)
 
 
 def base_pin(adapter: Path) -> str | None:
@@ -174,12 +181,16 @@ def _adapter_pin(folder: Path) -> str:
 
 
 def _checked_weights(folder: Path, name: str) -> list[Path]:
+    _check_config(folder, name)
+    return weight_files(folder)
+
+
+def _check_config(folder: Path, name: str) -> None:
     if not (folder / "config.json").is_file():
         inner = folder / "model"
         hint = f" Did you mean {inner}?" if (inner / "config.json").is_file() or is_adapter(inner) else ""
         raise UserError(f"{name} is not a Hugging Face model: it has no config.json.{hint}")
     read_json_object(folder / "config.json")
-    return weight_files(folder)
 
 
 def _checksum(files: list[Path]) -> str:
@@ -193,12 +204,12 @@ def _checksum(files: list[Path]) -> str:
     return f"sha256:{digest.hexdigest()}"
 
 
-def _download(config: ModelConfig) -> Path:
+def _download(config: ModelConfig, weights: bool) -> Path:
     from huggingface_hub import errors
 
     name = config.name
     try:
-        return _fetch(name, config.revision)
+        return _fetch(name, config.revision, _WEIGHTS if weights else [])
     except errors.GatedRepoError as error:
         raise UserError(
             f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
@@ -219,12 +230,13 @@ def _download(config: ModelConfig) -> Path:
         raise UserError(f"Cannot download the model {name}: {first_line(error)}") from error
 
 
-def _fetch(name: str, revision: str | None) -> Path:
+def _fetch(name: str, revision: str | None, weights: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils.tqdm import tqdm
 
-    found = [try_to_load_from_cache(name, file, revision=revision) for file in (WEIGHTS_FILE, INDEX_FILE)]
-    hidden = {"disable": True} if any(isinstance(path, str) for path in found) else {}
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    is_cached = isinstance(config, str) and any(Path(config).parent.glob("*.safetensors"))
+    hidden = {"disable": True} if is_cached or not weights else {}
     if not hidden:
         logger.info("Fetching %s from the hub.", name)
     # The hub leaves its bars open, and they would be drawn again in the middle of the run's output.
@@ -237,8 +249,8 @@ def _fetch(name: str, revision: str | None) -> Path:
 
         fetch = partial(snapshot_download, name, revision=revision, ignore_patterns=_UNNEEDED, tqdm_class=Bar)
         try:
-            return Path(fetch(allow_patterns=[*_WEIGHTS, *SIDE_FILES]))
+            return Path(fetch(allow_patterns=[*weights, *SIDE_FILES]))
         except errors.LocalEntryNotFoundError:
-            snapshot = Path(fetch(allow_patterns=_NEEDED))
+            snapshot = Path(fetch(allow_patterns=[*weights, *_NEEDED]))
             logger.warning("Without the hub, saved models get only those files of %s that are cached.", name)
             return snapshot

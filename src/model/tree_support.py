@@ -32,7 +32,7 @@ def largest_tree(scorer: Scorer) -> int:
     cannot reach.
     """
     config = scorer.model.config.get_text_config()
-    if has_unknown_recurrence(scorer.model) or getattr(config, "alibi", False):
+    if _obstacle(scorer.model):
         return 0
     limits = [getattr(config, key, None) for key in _INDEX_LIMITS]
     if (length := rope_length(config)) is not None:
@@ -46,6 +46,18 @@ def largest_tree(scorer: Scorer) -> int:
         passed = _probe(scorer)
     sizes = [limit for limit in limits if isinstance(limit, int) and limit > 0]
     return min(sizes, default=sys.maxsize) if passed else 0
+
+
+def why_no_tree(model: PreTrainedModel) -> str:
+    """For a model whose largest tree is 0."""
+    return _obstacle(model) or "in a trial, it failed on a tree or gave other results there"
+
+
+def _obstacle(model: PreTrainedModel) -> str | None:
+    if has_unknown_recurrence(model):
+        return "it has a kind of recurrent layer that cannot branch"
+    has_alibi = getattr(model.config.get_text_config(), "alibi", False)
+    return "its ALiBi biases follow a token's place in the row" if has_alibi else None
 
 
 def has_unknown_recurrence(model: PreTrainedModel) -> bool:

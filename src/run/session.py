@@ -33,6 +33,22 @@ from .trust.own import remember
 logger = logging.getLogger(__name__)
 
 
+def launch_record(builder: Builder) -> LaunchRecord:
+    plan = builder.plan
+    saved = plan.resume.record if plan.resume else None
+    return LaunchRecord(
+        run_id=saved.run_id if saved else uuid.uuid4().hex,
+        model_pin=builder.source.pin,
+        date=(saved and saved.date) or date.today(),
+        grader=run_fingerprint(plan.config.orchestrator.environments),
+        earlier_stages=saved.earlier_stages if saved else read_lineage(builder.source.path),
+        sources=read_sources(plan.config, builder.source.pin),
+        machine=describe_machine(builder.threads, count_workers(plan.config)[0]),
+        # The server's are kept through a launch that samples elsewhere.
+        choices=(plan.resume.choices if plan.resume else {}) | choices_in(builder.settled),
+    )
+
+
 class Session:
     def __init__(self, builder: Builder, inputs: Inputs, signals: StopSignals, watch: WatchRun) -> None:
         self.builder, self.inputs, self.signals, self.watch = builder, inputs, signals, watch
@@ -43,7 +59,7 @@ class Session:
 
     async def _run(self) -> int:
         async with self.builder.cleanup:
-            record = self._record()
+            record = launch_record(self.builder)
             loop = await self.builder.build(record)
             self.signals.arm(partial(self._stop, loop.grace, asyncio.get_running_loop()))
             self._take_folder(record)
@@ -52,20 +68,6 @@ class Session:
                 if status == 0:
                     watch.on_finish(loop.progress.step)
                 return status
-
-    def _record(self) -> LaunchRecord:
-        saved = self.plan.resume.record if self.plan.resume else None
-        return LaunchRecord(
-            run_id=saved.run_id if saved else uuid.uuid4().hex,
-            model_pin=self.builder.source.pin,
-            date=(saved and saved.date) or date.today(),
-            grader=run_fingerprint(self.plan.config.orchestrator.environments),
-            earlier_stages=saved.earlier_stages if saved else read_lineage(self.builder.source.path),
-            sources=read_sources(self.plan.config, self.builder.source.pin),
-            machine=describe_machine(self.builder.threads, count_workers(self.plan.config)[0]),
-            # The server's are kept through a launch that samples elsewhere.
-            choices=(self.plan.resume.choices if self.plan.resume else {}) | choices_in(self.builder.settled),
-        )
 
     def _take_folder(self, record: LaunchRecord) -> None:
         config, resume = self.plan.config, self.plan.resume

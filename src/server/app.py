@@ -98,7 +98,8 @@ class _Routes:
             return JSONResponse(engine.failure.body(), 503)
         state = {"weight_version": engine.weight_version, "deterministic": engine.model.deterministic}
         dtype = str(engine.model.dtype).removeprefix("torch.")
-        return JSONResponse({"status": "ok", **state, "dtype": dtype})
+        is_batched = engine.model.unbatched_reason is None
+        return JSONResponse({"status": "ok", **state, "dtype": dtype, "batched": is_batched})
 
     async def models(self, _: Request) -> Response:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "rl"}

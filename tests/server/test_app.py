@@ -79,6 +79,7 @@ def test_the_model_and_its_limit_are_listed(server):
     (card,) = server.client.models.list()
     assert (card.id, card.max_model_len) == (server.name, 512)
     health = {"status": "ok", "weight_version": None, "deterministic": True, "dtype": "float32"}
+    health["batched"] = True
     assert server.call("/health") == (200, health)
 
 

@@ -34,6 +34,7 @@ from .replica import Replica, ServerUnusable, WrongWeights
 logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.25
+UNREPEATABLE = "the server's sampling is not repeatable"
 _PROBE_SECONDS = 60.0
 """A server that cannot say what it holds in this time counts as away."""
 
@@ -89,9 +90,7 @@ class InferenceClient:
         limit = min((card.max_model_len for card in cards if card.max_model_len), default=None)
         if len(self._connections) > 1:
             return ServerInfo(limit, "timing decides which server gets a group")
-        return ServerInfo(
-            limit, None if cards[0].is_deterministic else "the server's sampling is not repeatable"
-        )
+        return ServerInfo(limit, None if cards[0].is_deterministic else UNREPEATABLE)
 
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self.replicas))

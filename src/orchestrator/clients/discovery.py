@@ -32,6 +32,7 @@ class ModelCard:
     dtype: str | None = None
     """The precision of its matrices, if it tells."""
     vllm_release: tuple[int, int] | None = None
+    is_batched: bool = True
 
 
 async def discover(address: Address, connection: Connection, config: ClientConfig, model: str) -> ModelCard:
@@ -83,7 +84,8 @@ async def _read_card(address: Address, connection: Connection, config: ClientCon
         # A build from a clone without tags calls itself 0.1.dev.
         if found := await _look_up(connection, "/version", "version", r"^(?!0\.1\.dev)(\d+)\.(\d+)"):
             release = int(found[1]), int(found[2])
-    return ModelCard(str(kind), card["id"], limit, bool(health.get("deterministic")), dtype, release)
+    is_deterministic, is_batched = bool(health.get("deterministic")), bool(health.get("batched", True))
+    return ModelCard(str(kind), card["id"], limit, is_deterministic, dtype, release, is_batched)
 
 
 async def _look_up(connection: Connection, route: str, key: str, pattern: str) -> re.Match[str] | None:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from ...core.config import flag_name
@@ -14,7 +15,7 @@ from ..ranks import torchrun_rank
 from ..resume.choices import choices_in, chooses_for_server, replaced
 from ..resume.plan import LaunchPlan
 from .choose import settle_precisions, settle_sizes
-from .estimate import cache_bytes, estimate, longest_rollout, longest_sampled, trainer_devices
+from .estimate import Estimate, cache_bytes, estimate, longest_rollout, longest_sampled, trainer_devices
 from .machine import GIB, HOST, Machine
 from .shape import ModelShape
 
@@ -24,24 +25,48 @@ _SHORTEST_ADVISED = 256
 _MOST_CHANGES = 3
 
 
+@dataclass(frozen=True)
+class Fit:
+    config: RunConfig
+    """With nothing left open."""
+    peaks: Estimate
+    shortage: str | None
+    """What does not fit, and the settings with which it would."""
+
+    def enforce(self, plan: LaunchPlan) -> None:
+        if self.shortage is None or not self.config.check_memory:
+            return
+        if plan.resume is None:
+            raise UserError(f"{self.shortage}\nTo start it all the same, pass --no-check-memory.")
+        # It has run before, and a requeued job must not end on an estimate.
+        logger.warning("%s", self.shortage)
+
+
 def settle(plan: LaunchPlan, shape: ModelShape, machine: Machine) -> RunConfig:
     """The plan's config with nothing left open, or a `UserError` if it cannot fit."""
+    found = fit(plan, shape, machine)
+    found.enforce(plan)
+    return found.config
+
+
+def fit(plan: LaunchPlan, shape: ModelShape, machine: Machine) -> Fit:
     given = settle_precisions(plan, shape)
     config = settle_sizes(given, shape, machine)
     peaks = estimate(config, shape, machine)
     logger.debug("In effect: %s.", ", ".join(f"{key} = {value}" for key, value in choices_in(config).items()))
     logger.debug("The estimated peak is %s.", " and ".join(map(peaks.describe, peaks.parts)))
-    if config.check_memory and (device := _overfull(config, shape, machine)):
-        problem = (
-            f"With rollouts of up to {longest_rollout(config, shape)} tokens, this run needs about "
-            f"{peaks.describe(device)}, where there are {(machine.memory(device) or 0) / GIB:.1f}. "
-            + _advice(given, shape, machine, is_new=plan.resume is None)
-        )
-        if plan.resume is None:
-            raise UserError(f"{problem}\nTo start it all the same, pass --no-check-memory.")
-        # It has run before, and a requeued job must not end on an estimate.
-        logger.warning("%s", problem)
-    return config
+    if (device := _overfull(config, shape, machine)) is None:
+        return Fit(config, peaks, None)
+    shortage = (
+        f"With rollouts of up to {longest_rollout(config, shape)} tokens, this run needs about "
+        f"{peaks.describe(device)}, where there are {(machine.memory(device) or 0) / GIB:.1f}. "
+        + _advice(given, shape, machine, is_new=plan.resume is None)
+    )
+    return Fit(config, peaks, shortage)
+
+
+def fits_one_worker(config: RunConfig, shape: ModelShape, machine: Machine) -> bool:
+    return _overfull(replaced(config, {"trainer.workers": 1}), shape, machine) is None
 
 
 def _overfull(config: RunConfig, shape: ModelShape, machine: Machine) -> str | None:

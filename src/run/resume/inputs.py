@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 class Inputs:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, *, read_only: bool = False) -> None:
+        self._folder, self._read_only = folder, read_only
         self._root = folder.path / "inputs"
         self._index = self._root / "index.json"
         self._copies: dict[str, str] = json.loads(self._index.read_bytes()) if self._index.exists() else {}
@@ -52,7 +52,7 @@ class Inputs:
             path = checkpoint / "buffer"
         elif name == ".":
             return setting.text
-        if name is None or name.startswith("inputs/"):
+        if name is None or name.startswith("inputs/") or self._read_only:
             return setting.text if path == setting.path else str(path)
         self._copies[name] = self._copy(path)
         return str(self._root / self._copies[name])

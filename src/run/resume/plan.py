@@ -62,7 +62,8 @@ class LaunchPlan:
         return self.resume is not None and not self.ckpt.skip_buffer
 
 
-def starting_model(plan: LaunchPlan, scratch: Path) -> ModelSource:
+def starting_model(plan: LaunchPlan, scratch: Path | None) -> ModelSource:
+    """Without `scratch`, a checkpoint that stands in for the model is read where it lies."""
     wanted, resume = plan.config.model, plan.resume
     if resume is None:
         return resolve_model(wanted)
@@ -83,7 +84,8 @@ def starting_model(plan: LaunchPlan, scratch: Path) -> ModelSource:
         needs = f"{'LoRA' if trainer.lora else 'The loss'} needs the starting model"
         raise UserError(f"{problem} {needs}: put it back, or name its new place.")
     logger.warning("%s This run can do without it, and goes on from the checkpoint alone.", problem)
-    return ModelSource(wanted.name, _borrow(resume, scratch / "start"), pin)
+    path = _borrow(resume, scratch / "start") if scratch else resume.checkpoint.path / "model"
+    return ModelSource(wanted.name, path, pin)
 
 
 def _borrow(resume: Resume, folder: Path) -> Path:
