@@ -67,6 +67,8 @@ class Completion:
     """From a chat endpoint that returns it apart from the text."""
     tool_calls: tuple[Message, ...] = ()
     """From a chat endpoint that was given tools."""
+    turn: Mapping[str, Any] | None = None
+    """Its `text`, `reasoning` and `content`, from a server of ours whose chat format read them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,11 @@ def as_messages(values: Sequence[Any], part: str) -> list[Message]:
     return [_as_message(value, f"message {number} of the {part}") for number, value in enumerate(values, 1)]
 
 
+def final_answer_of(chat: Sequence[Message]) -> Any:
+    """What its last message says, or else the calls that it makes."""
+    return chat[-1]["content"] or chat[-1].get("tool_calls") or ""
+
+
 def without_weight(message: Message) -> Message:
     """`weight` is for training. A template or an endpoint has no use for it."""
     return {key: value for key, value in message.items() if key != "weight"}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import UserError, suggest
 from ..core.records import Message, Problem, Prompt
-from .chats import STARTS_AS_CHAT, as_messages, parsed, without_weight
+from .chats import STARTS_AS_CHAT, as_messages, final_answer_of, parsed, without_weight
 from .prompt_template import fill, labelled_choices, template_fields
 from .tables.names import FLAG, PROMPT_NAMES, fold_name
 
@@ -265,7 +265,7 @@ def _prompt_and_answer(
     if messages[-1]["role"] == "assistant":
         chat, messages = messages, [without_weight(message) for message in messages[:-1]]
         if is_blank(answer) or answer == cell:
-            answer = chat[-1]["content"]
+            answer = final_answer_of(chat)
     if all(is_blank(message["content"]) for message in messages):
         raise ValueError("the prompt is empty")
     if messages[-1]["role"] == "assistant":

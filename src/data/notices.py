@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from ..core.records import Problem
-from .chats import NO_IMAGES
+from .chats import NO_IMAGES, final_answer_of
 from .columns import (
     USUAL_COLUMNS,
     ChatProblem,
@@ -96,7 +96,7 @@ def _unused_last_turn(sample: _Sample) -> Iterator[str]:
     if sample.columns.answer:
         return
     problems = (problem for _, problem in sample.rows if isinstance(problem, ChatProblem))
-    if any(problem.chat and problem.chat[-1]["content"] != problem.answer for problem in problems):
+    if any(problem.chat and final_answer_of(problem.chat) != problem.answer for problem in problems):
         answer, chat = (sample.places[part][0].column for part in ("answer", "prompt"))
         cure = f"pass {FLAG}answer-column {shlex.quote(chat)}" if sample.has_flags else "remove that column"
         yield (

@@ -33,6 +33,7 @@ from ..orchestrator.loop import Orchestrator
 from ..orchestrator.prefetch import Prefetcher
 from ..orchestrator.progress import Progress
 from ..orchestrator.reporting import Reporter
+from ..orchestrator.rollouts.checks import refuse_unembedded_tokens
 from ..orchestrator.rollouts.sampler import RoutedSampler
 from ..trainer.trainer import Trainer
 from .checks import check_servers
@@ -75,6 +76,8 @@ class Builder:
         callbacks = Callbacks(settings.callbacks, record.grader)
         task = self._task(record)
         tokenizer = load_tokenizer(self.source.path, config.model.chat_template_kwargs, record.date)
+        if task:
+            refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
         origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
         data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)

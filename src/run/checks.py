@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ..core.config import flag_name
 from ..core.errors import UserError
 from ..model.source import ModelSource, adapter_base, is_adapter, read_json_object
+from ..orchestrator.environments.config import QAConfig
 from ..trainer.algorithms import ALGORITHMS
 from ..trainer.config import BUILT_IN_ADVANTAGES
 from .config import LogConfig, RunConfig
@@ -50,6 +51,7 @@ def check_plan(plan: LaunchPlan) -> None:
     if plan.resume:
         refuse_what_cannot_work(plan, plan.resume)
     check_algorithm(plan.config)
+    _check_template_kwargs(plan.config)
     check_serving(plan.config)
     check_workers(plan.config)
     check_trackers(plan.config.log)
@@ -87,6 +89,14 @@ def check_algorithm(config: RunConfig) -> None:
         raise UserError(
             "inference.ilql_beta is for rl serve and rl eval. A run sets it with --trainer.ilql.beta."
         )
+
+
+def _check_template_kwargs(config: RunConfig) -> None:
+    is_raw = (
+        isinstance(each, QAConfig) and each.args.raw_prompt for each in config.orchestrator.environments
+    )
+    if config.model.chat_template_kwargs and all(is_raw):
+        raise UserError("raw_prompt uses no chat template, so chat_template_kwargs would change nothing.")
 
 
 def check_servers(config: RunConfig, source: ModelSource, cards: Sequence["ModelCard"]) -> None:

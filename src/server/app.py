@@ -179,7 +179,7 @@ class _Routes:
         if isinstance(body, ChatRequest):
             chat = format_for(body, self._chat)
             prompt = chat.render(body.conversation(), body.tools)
-            parser = TurnParser(body, chat, prompt) if body.is_parsed else None
+            parser: TurnParser | None = TurnParser(body, chat, prompt)
             orders = orders_for(body, [prompt], tokenizer, self._engine.model)
         else:
             assert isinstance(body, CompletionRequest)

@@ -10,6 +10,7 @@ from functools import cache
 
 from ..model.chat.format import ChatFormat
 from ..model.chat.reader import TurnStream
+from ..model.chat.turns import Turn
 from ..model.tokenizer import ChatTokenizer
 from ..protocol.errors import ApiError
 from ..protocol.replies import Delta, Head, Usage
@@ -33,6 +34,9 @@ class TurnParser:
     def read(self, chunk: OutputChunk) -> Delta:
         request, ids = self._request, self._ids[chunk.index]
         ids += (token.id for token in chunk.tokens)
+        if not request.is_parsed:
+            aside = {} if request.stream else self._aside(chunk.text, ids)
+            return Delta(chunk.text, finish_reason=chunk.finish_reason, choice_fields=aside)
         if chunk.finish_reason is None:
             part = self._streams[chunk.index].feed(chunk.text)
             return Delta(part.content, part.reasoning)
@@ -42,6 +46,13 @@ class TurnParser:
             return whole
         rest = self._streams[chunk.index].finish(replace(turn, content=whole.content))
         return replace(whole, content=rest.content, reasoning=rest.reasoning)
+
+    def _aside(self, content: str, ids: Sequence[int]) -> Json:
+        """What a grader cannot tell from `content`, such as that all of it is a thought that was cut off."""
+        turn = self._chat.read(self._prompt, ids, (), self._request.stop_strings)
+        if (turn.text, turn.content) == (content, Turn.from_text(content).content):
+            return {}
+        return {"turn": {"text": turn.text, "reasoning": turn.reasoning, "content": turn.content}}
 
 
 class Reply:
@@ -94,7 +105,9 @@ class Reply:
         said = (
             self._parser.read(chunk) if self._parser else Delta(chunk.text, finish_reason=chunk.finish_reason)
         )
-        return replace(said, index=chunk.index, choice_fields=of_choice, reply_fields=of_reply)
+        return replace(
+            said, index=chunk.index, choice_fields=said.choice_fields | of_choice, reply_fields=of_reply
+        )
 
     def _text_logprobs(self, chunk: OutputChunk) -> Json:
         texts, offsets = [self._text(token) for token in chunk.tokens], []

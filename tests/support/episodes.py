@@ -29,6 +29,7 @@ class ScriptedModel:
         self.calls = []
 
     async def complete(self, prompt_ids, *, seed, temperature, max_tokens, top_p, stop):
+        self.stop = stop
         self.calls.append({"prompt_ids": tuple(prompt_ids), "seed": seed, "max_tokens": max_tokens})
         turn = self.script(self.tokenizer.decode(prompt_ids, skip_special_tokens=False), seed)
         if asyncio.iscoroutine(turn):

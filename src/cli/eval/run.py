@@ -25,6 +25,7 @@ from ...orchestrator.clients.endpoint import Endpoint, served_model
 from ...orchestrator.config import EvalConfig
 from ...orchestrator.environments.task import Task, load_task
 from ...orchestrator.evaluation import Evaluation, Evaluator
+from ...orchestrator.rollouts.checks import refuse_unembedded_tokens
 from ...orchestrator.rollouts.dialogue import ChatDialogue
 from ...orchestrator.rollouts.sampler import RoutedSampler, Sampler
 from ...run.config import RunConfig
@@ -107,6 +108,7 @@ async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[S
     source = resolve_model(config.model)
     with start_serving(config, source, config.inference.threads, trains=False) as serving:
         tokenizer = load_tokenizer(source.path, config.model.chat_template_kwargs)
+        refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
         client = serving.client()
         try:
             limit = (await serving.connect(client)).max_model_len or orchestrator.seq_len

@@ -54,6 +54,12 @@ class ChatFormat:
         """The end tokens that only the template knows, so that another server has to be told."""
         return tuple(sorted(self._template_ends - self._named_ends))
 
+    def check_embedded(self) -> None:
+        """Refuse a template whose own markers the model cannot read or write."""
+        self.vocabulary.check_embedded(
+            [*self._template_ends, *self.vocabulary.encode(self.traits.plain_prompt)]
+        )
+
     def render(self, messages: Messages, tools: Tools = (), *, add_generation_prompt: bool = True) -> str:
         """Messages are in OpenAI's shape. Raises `UserError` if the template refuses them."""
         if tools and self.traits.calls is TEXT and not self._noted_fallback:

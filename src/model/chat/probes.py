@@ -107,6 +107,10 @@ class Traits:
         result = {"role": role, "name": _CALL.name, "content": _RESULT}
         return role if _RESULT in self._render([_USER, _REPLY, result]) else None
 
+    @property
+    def plain_prompt(self) -> str:
+        return self._render([_USER], add_generation_prompt=True)
+
     @cached_property
     def closing(self) -> str:
         """What it writes after a last answer."""
@@ -115,8 +119,7 @@ class Traits:
     @cached_property
     def frame(self) -> tuple[str, str]:
         """The markers that it puts around an answer, which a model then writes too, as Cohere's do."""
-        header = self._render([_USER], add_generation_prompt=True)
-        before = self._render([_USER, _REPLY]).removeprefix(header).partition(_ANSWER)[0]
+        before = self._render([_USER, _REPLY]).removeprefix(self.plain_prompt).partition(_ANSWER)[0]
         after = self._vocabulary.decode(
             list(takewhile(lambda token: token not in self.answer_ends, self._markers(self.closing))), False
         )

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ...core.errors import UserError
 from ...core.plugins import describe_error
@@ -57,7 +58,7 @@ class ExampleEncoder:
         if isinstance(messages, str):
             messages = [{"role": "assistant", "content": messages}]
         for given in messages:
-            message, is_last = without_weight(given), given is messages[-1]
+            message, is_last = _without_padding(without_weight(given), tools), given is messages[-1]
             if message["role"] == "assistant" and given.get("weight", 1):
                 text, ends = message["content"], not (example.is_cut_off and is_last)
                 if example.problem.raw_prompt:
@@ -120,7 +121,30 @@ def _tools_of(problem: Problem) -> Tools:
             tools = json.loads(tools)
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         return ()
-    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    schemas = [
+        tool if "function" in tool else {"type": "function", "function": tool}
+        for tool in _without_nulls(tools)
+    ]
     functions = (schema["function"] for schema in schemas)
     is_valid = all(isinstance(each, Mapping) and each.keys() > {"name"} for each in functions)
     return schemas if is_valid else ()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each schema every key that any of them has."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _without_padding(message: Message, tools: Tools) -> Message:
+    """Parquet also gives each call every other call's arguments, as nulls."""
+    functions = (tool["function"] for tool in tools)
+    with suppress(LookupError, TypeError, AttributeError):  # Calls of any other shape stay as they are.
+        calls = copy.deepcopy(message["tool_calls"])
+        known = {each["name"]: each.get("parameters", {}).get("properties", {}) for each in functions}
+        for function in (call["function"] for call in calls):
+            names, given = known[function["name"]], function["arguments"].items()
+            function["arguments"] = {key: value for key, value in given if value is not None or key in names}
+        return {**message, "tool_calls": calls}
+    return message

@@ -14,7 +14,7 @@ from typing import Any
 from ...core.errors import UserError
 from ...core.records import Message, Problem
 from ...core.text import read_text
-from ...data.chats import as_messages, is_message
+from ...data.chats import as_messages, final_answer_of, is_message
 from ...data.columns import ChatProblem, Columns, read_problem
 from ...data.notices import give_prompt_notices
 from ...data.problems import Catalog
@@ -70,7 +70,7 @@ class ExampleReader:
             answer, where = problem.answer, f"Problem {problem.id}"
             if answer in (None, "", []):
                 self.left_out["without an answer"] += 1
-            elif (chat := _chat(problem)) and chat[-1]["content"] == answer:
+            elif (chat := _chat(problem)) and final_answer_of(chat) == answer:
                 opened, turns = _from_first_reply(problem, chat, where)
                 yield Example(opened, True, turns)
             else:

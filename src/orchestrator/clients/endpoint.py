@@ -9,7 +9,7 @@ from typing import Any
 import openai
 
 from ...core.errors import RunError
-from ...core.records import Completion, Message
+from ...core.records import Completion, FinishReason, Message
 from ...model.chat.history import reasoning_of
 from .connection import (
     NO_STOP,
@@ -182,6 +182,7 @@ def _read_chat(answer: dict[str, Any]) -> Completion:
         raise RequestFailed("The server's answer holds no message.") from None
     if reason in ("abort", "error", "content_filter") or not isinstance(text, str):
         raise RequestFailed(f"The server gave no usable text (finish_reason {reason!r}).")
-    return Completion(
-        (), (), text, "length" if reason == "length" else "stop", reasoning_of(choice["message"]), calls
-    )
+    turn = choice.get("turn")
+    is_ours = isinstance(turn, dict) and turn.keys() == {"text", "reasoning", "content"}
+    finish: FinishReason = "length" if reason == "length" else "stop"
+    return Completion((), (), text, finish, reasoning_of(choice["message"]), calls, turn if is_ours else None)

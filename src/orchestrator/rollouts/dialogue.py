@@ -1,6 +1,6 @@
 """The model's side of one episode: messages go in, turns come out, and the token ids are kept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -105,7 +105,8 @@ class TokenDialogue:
         self.chat = chat
         self.seq_len = seq_len
         self._transcript = Transcript()
-        self._turns: list[Turn] = []
+        self._turns = 0
+        self._own: dict[str, Message] = {}
 
     @property
     def traces(self) -> tuple[Trace, ...]:
@@ -113,29 +114,30 @@ class TokenDialogue:
 
     async def reply(self, messages: Sequence[Message], tools: Tools) -> Turn:
         chat = self.chat
-        request = replace(self.request, seed=turn_seed(self.request, len(self._turns)))
+        request = replace(self.request, seed=turn_seed(self.request, self._turns))
         if request.problem.raw_prompt:
             prompt = "".join(message["content"] for message in messages)
         else:
-            prompt = chat.render(self._history(messages), tools)
+            prompt = chat.render(_history(messages, self._own), tools)
         prompted = self._transcript.prompted(chat, prompt)
         prompt_ids = prompted.traces[-1].token_ids
         completion = await sample_turn(self.completer, chat, request, prompt_ids, self.seq_len)
         turn = chat.read(prompt, completion.token_ids, tools, request.stop)
         turn = replace(turn, is_cut_off=completion.finish_reason == "length")
         self._transcript = prompted.answered(turn, completion.logprobs)
-        self._turns.append(turn)
+        self._turns += 1
+        self._own[turn.text] = chat.message(turn)
         return turn
 
-    def _history(self, messages: Sequence[Message]) -> list[Message]:
-        """An environment holds the model's turns as their text, and a template wants them in parts."""
-        own = {turn.text: self.chat.message(turn) for turn in self._turns}
-        return [
-            {**message, **own.get(message["content"], {})}
-            if message["role"] == "assistant" and isinstance(message.get("content"), str)
-            else message
-            for message in messages
-        ]
+
+def _history(messages: Sequence[Message], own: Mapping[str, Message]) -> list[Message]:
+    """An environment holds each of the model's turns as its text. `own` has what to send in its place."""
+    return [
+        {**message, **own.get(message["content"], {})}
+        if message["role"] == "assistant" and isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]
 
 
 class ChatDialogue:
@@ -152,10 +154,12 @@ class ChatDialogue:
         self.request = request
         self.endpoint = endpoint
         self._turns = 0
+        self._own: dict[str, Message] = {}
 
     async def reply(self, messages: Sequence[Message], tools: Tools) -> Turn:
         seed = turn_seed(self.request, self._turns)
         self._turns += 1
+        messages = _history(messages, self._own)
         completion = await self.endpoint.chat(
             tools_as_text(messages, tools) if tools else messages,
             seed=seed,
@@ -164,7 +168,10 @@ class ChatDialogue:
             max_tokens=self.request.max_tokens,
             stop=self.request.stop,
         )
-        text = completion.text
-        turn = TurnReader(THINK, TEXT).read("", text, tools) if tools else Turn.from_text(text)
+        turn = Turn(**completion.turn) if completion.turn else Turn.from_text(completion.text)
+        if tools:
+            said = TurnReader(THINK, TEXT).read("", turn.content, tools)
+            turn = replace(turn, content=said.content, tool_calls=said.tool_calls)
+        self._own[turn.text] = {"content": completion.text}
         reasoning = completion.reasoning or turn.reasoning
         return replace(turn, reasoning=reasoning, is_cut_off=completion.finish_reason == "length")
