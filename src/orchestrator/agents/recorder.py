@@ -100,6 +100,8 @@ class Recorder:
         except (ApiError, UserError) as error:
             self.refusal = str(error)
             raise
+        except Exception as error:
+            raise self._fail(error) from None
         self.refusal = None
         shape = request.n, request.token_limit(), request.stop_strings, request.parallel_tool_calls
         key = derive_seed(prompt.key, repr((*shape, request.tool_choice, request.is_parsed)))
@@ -117,8 +119,7 @@ class Recorder:
             message = f"{error} That is the model's maximum context length."
             raise ApiError(400, message, param="messages", code="context_length_exceeded") from None
         except Exception as error:
-            self._end(error)
-            raise _ending() from None
+            raise self._fail(error) from None
         if not own.is_delivered:
             self.no_room, own.is_delivered = None, True
             self.calls += calls
@@ -202,6 +203,11 @@ class Recorder:
 
     def _seed(self, *parts: int | str) -> int:
         return derive_seed(self._rollout.seed, *parts)
+
+    def _fail(self, error: Exception) -> ApiError:
+        """The fault is ours, so the agent must not be graded on what it makes of it."""
+        self._end(error)
+        return _ending()
 
     def _end(self, error: Exception | None) -> None:
         if not self.must_end.done():

@@ -12,7 +12,7 @@ from ...core.objects import given_objects
 from ...core.plugins import plugin_file, split_spec
 from ...core.seeds import derive_seed
 from ..rewards.config import FunctionReward, RewardConfig
-from .config import EnvironmentConfig, QAConfig, ReverseTextConfig, VerifiersConfig
+from .config import AgentConfig, EnvironmentConfig, QAConfig, ReverseTextConfig, VerifiersConfig
 
 # Known by its form too, since a run goes on when its data file is gone.
 _FILE_PATH = re.compile(r"([/~]|\.\.?/)[^\n]*\.\w+|[^\s:]+\.\w+")
@@ -23,7 +23,9 @@ def fingerprint(config: EnvironmentConfig) -> int:
     if isinstance(config, QAConfig):
         rewards = sorted(_reward(each) for each in config.args.reward if each.weight)
         base = config.args.answer_index_base
-        return _number([rewards, config.args.answer_column, *([] if base is None else [base])])
+        on_error = config.args.error_reward if isinstance(config, AgentConfig) else None
+        later = [*([] if base is None else [base]), *([] if on_error is None else ["error", on_error])]
+        return _number([rewards, config.args.answer_column, *later])
     if isinstance(config, ReverseTextConfig):
         return _number([config.id, config.args.unit])
     args = config.args.env_args if isinstance(config, VerifiersConfig) else config.args

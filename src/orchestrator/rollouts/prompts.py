@@ -11,7 +11,11 @@ from ...protocol.requests import ChatRequest
 from ...protocol.turns import format_for
 from ..agents.history import Context, Sampled, gist
 from ..agents.recorder import Prompt
+from ..clients.connection import NoRoom
 from .dialogue import ChatDialogue, Dialogue, TokenDialogue, sample_turn
+
+_CHARACTERS_PER_TOKEN = 16
+"""Far more than text has on average."""
 
 
 def prepare(dialogue: Dialogue, request: ChatRequest, context: Context) -> Prompt:
@@ -21,6 +25,10 @@ def prepare(dialogue: Dialogue, request: ChatRequest, context: Context) -> Promp
     assert isinstance(dialogue, TokenDialogue)
     chat = format_for(request, dialogue.chat)
     text = chat.render(context.messages, request.tools)
+    # A tool may return a whole file, and encoding all of it would hold up the run.
+    start = text[: _CHARACTERS_PER_TOKEN * dialogue.seq_len]
+    if start != text and len(chat.vocabulary.encode(start)) > dialogue.seq_len:
+        return _TooLong(derive_seed(len(text)), dialogue.seq_len)
     return _TokenPrompt(dialogue, request, chat, text, _ids_of(text, context, chat))
 
 
@@ -30,6 +38,15 @@ def _ids_of(text: str, context: Context, chat: ChatFormat) -> tuple[int, ...]:
         if (added := chat.continuation(call.sampled.turn, text)) is not None:
             return call.sampled.prompt_ids + call.sampled.completion.token_ids + added
     return chat.encode(text)
+
+
+@dataclass(frozen=True)
+class _TooLong:
+    key: int
+    seq_len: int
+
+    async def sample(self, seed: int, max_tokens: int | None) -> Sampled:
+        raise NoRoom(f"The prompt has more tokens than seq_len, which is {self.seq_len}.")
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,11 @@ def page(tmp_path_factory):
     write_rows(first / "history.jsonl", launches)
     write_evaluation(first, 3, {"a": [0.1], "b": [0.5], "c": [0.3]})
     write_evaluation(second, 3, {"c": [0.6], "b": [0.7], "a": [0.35]})
+    call = {"function": {"name": "add", "arguments": "<b>1</b>"}}
+    turn = {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [call], "tokens": 9}
+    aside = {"messages": [{"role": "assistant", "content": "aside"}], "parent": 0, "shared": 1}
+    branches = [{"messages": [{"role": "user", "content": "Hi"}, turn]}, aside]
+    write_rows(first / "rollouts/step_5.jsonl", [{"completion": "3", "reward": 1, "branches": branches}])
     with shown(root, first, second) as browser:
         yield browser
 
@@ -90,6 +95,21 @@ def test_a_search_finds_a_group_that_opens_to_its_rollouts(page):
         "-0.500",
         "trained",
         "bad",
+    ]
+
+
+def test_an_agents_rollout_opens_to_its_calls_and_branches(page):
+    choose(page, "search", "aside")
+    page.evaluate("document.querySelector('.group summary').click()")
+    page.wait_for("document.querySelector('.group td')")
+    assert list(zip(page.texts(".line .label"), page.texts(".line pre"), strict=True)) == [
+        ("Branch 1", ""),
+        ("1. user", "Hi"),
+        ("2. reasoning", "hm"),
+        ("2. assistant, 9 tokens", "-> add(<b>1</b>)"),
+        ("Branch 2, after message 1 of branch 1", ""),
+        ("2. assistant", "aside"),
+        ("Graded answer", "3"),
     ]
 
 

@@ -45,10 +45,11 @@ def test_a_rollout_at_a_limit_is_graded_as_it_stands(agent, limit, tokens):
     assert "four".startswith(rollout.completion) and rollout.completion and not races
 
 
-def test_an_agent_may_shorten_a_history_that_is_too_long():
+@pytest.mark.parametrize("length", [100, 20_000_000])
+def test_an_agent_may_shorten_a_history_that_is_too_long(length):
     async def agent(client):
         with pytest.raises(openai.BadRequestError) as refusal:
-            await say(client, "x" * 100)
+            await say(client, "x" * length)
         assert refusal.value.code == "context_length_exceeded"
         return await say(client, "x")
 
@@ -136,10 +137,10 @@ def test_error_reward_is_for_an_agent_that_raises_after_a_call():
 
 def test_waiting_for_the_model_is_not_the_agents_time():
     async def slow(prompt, seed):
-        await asyncio.sleep(0.4)
+        await asyncio.sleep(0.3)
         return "a"
 
-    assert play(five_turns, ScriptedModel(chat_tokenizer(), slow), timeout=1.5)[0].reward == 1.0
+    assert play(five_turns, ScriptedModel(chat_tokenizer(), slow), timeout=1.2)[0].reward == 1.0
 
 
 def test_a_failure_of_the_server_is_not_hidden_by_the_agent():
