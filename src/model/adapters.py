@@ -20,6 +20,7 @@ from ..core.errors import UserError, first_line
 from ..core.seeds import derive_seed
 from .adapter_config import LoraConfig
 from .adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weights
+from .experts import is_experts
 from .loading import load_model, towers_of
 from .precision import adapted
 from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_PIN, ModelSource, adapter_base, base_pin, is_adapter
@@ -59,6 +60,7 @@ class Adapter:
             BASE_PIN: json.dumps({"pin": self._base.pin}) + "\n",
         }
         self._layers = _inject(self.model, settings, names)
+        self._require_only_ours_trains()
         for name, factors in self._layers.items():
             _initialise(factors, derive_seed(seed, "lora", name))
             if dtype != torch.float32:
@@ -97,6 +99,16 @@ class Adapter:
         if base_pin(folder) not in (None, self._base.pin):
             raise UserError(f"The adapter in {folder} was trained on other weights than {self._base.name}.")
         self._take(StoredAdapter.read(folder))
+
+    def _require_only_ours_trains(self) -> None:
+        """These tensors are all that a checkpoint holds and a server gets, whatever else peft may add."""
+        ours = set(self._tensors().values())
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and parameter not in ours:
+                raise UserError(
+                    f"peft would also train {name}, which is neither saved nor sampled. Name other layers "
+                    "with --trainer.lora.target-modules, or train the whole weights."
+                )
 
     def _take(self, stored: StoredAdapter) -> None:
         # Release bd49dfd also adapted a model's towers, where nothing ever trained.
@@ -161,6 +173,8 @@ def _peft_settings(
     kinds = _kinds(layers)
     kinds_suffice = [name for name, _ in model.named_modules() if _matches(name, kinds)] == layers
     kinds_suffice &= not towers_of(model)  # Other programs load them, and would find such layers there too.
+    # peft takes a short name such as up_proj to mean the routed experts too.
+    kinds_suffice &= not any(map(is_experts, model.modules()))
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

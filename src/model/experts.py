@@ -47,18 +47,22 @@ class Experts:
         return activated
 
 
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
+
+
 def find_experts(model: nn.Module) -> list[Experts]:
     """Only those that are two products and an activation. Any others keep transformers' own code."""
     return [
         Experts(child, block)
         for block in model.modules()
         for child in block.children()
-        if hasattr(child, "_apply_gate") and _is_plain(child)
+        if is_experts(child) and _is_plain(child)
     ]
 
 
 def _is_plain(module: Any) -> bool:
-    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", False):
+    if getattr(module, "has_post_expert_norm", False):
         return False
     stacks = {len(weight) for weight in module.parameters(recurse=False) if weight.ndim > 1}
     return stacks == {module.num_experts}  # LongCat also routes to experts that have no weights.

@@ -12,17 +12,20 @@ from torch import nn
 from ..model.adapters import Adapter
 from ..model.blocks import checkpoint_activations
 from ..model.devices import pick_dtype
+from ..model.experts import find_experts, is_experts
 from ..model.heads import Heads
+from ..model.kernels.experts import train_experts_in
 from ..model.kernels.fused import fuse_layers
 from ..model.kernels.linear import speed_up_linears
 from ..model.kernels.logprobs import Head
 from ..model.kernels.rounded_head import RoundedHead
 from ..model.kernels.tree_attention import BLOCK_NODES
-from ..model.loading import model_width
+from ..model.loading import empty_model, model_width, towers_of
 from ..model.original import Original
 from ..model.precision import round_embeddings, widened
 from ..model.scorer import Scorer
 from ..model.side_files import for_adapter, read_side_files, write_side_files
+from ..model.sinks import fuse_sinks
 from ..model.source import ModelSource
 from ..model.tokenizer import ChatTokenizer
 from ..model.tree_support import largest_tree, takes_blocks
@@ -49,6 +52,7 @@ class TrainedModel:
         self._adapter, self._original = None, None
         if config.lora is None:
             self.language_model = communicator.load(source.path, self._device, torch.float32)
+            self._freeze_routing_state()
             self._original = Original(self.language_model, source.path, tokenizer.end_token_ids)
             self._writer = WeightWriter(self.language_model, self._original, communicator.rank)
         else:
@@ -60,6 +64,7 @@ class TrainedModel:
         held_in = self._dtype if self._adapter else torch.float32
         with communicator.probing(self.language_model), widened(held_in):
             scorer, nodes = Scorer.of(self.language_model), BLOCK_NODES[self._device.type]
+            fuse_sinks(scorer)
             self.largest_tree = largest_tree(scorer)
             if min(self.largest_tree, config.pass_tokens) > nodes and takes_blocks(scorer):
                 scorer = replace(scorer, block_nodes=nodes)
@@ -79,6 +84,15 @@ class TrainedModel:
     def parameters(self) -> dict[str, nn.Parameter]:
         heads = self._heads.named_parameters(prefix="model_heads") if self._heads else ()
         return {**dict(self.language_model.named_parameters()), **dict(heads)}
+
+    def once_trained(self) -> tuple[str, ...]:
+        """How the names begin of what is frozen or left out, and release bd49dfd kept optimizer state for."""
+        model = self.language_model
+        if self._adapter is None:
+            names = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+        else:
+            names = [name for name, module in model.named_modules() if is_experts(module)]
+        return (*towers_of(model), *(f"{name}." for name in names))
 
     def use_scratch(self, folder: Path) -> None:
         if self._original is not None:
@@ -140,10 +154,18 @@ class TrainedModel:
         extras = (self._adapter, self._heads) if self._communicator.rank == 0 else ()
         return [extra.snapshot() for extra in extras if extra is not None]
 
+    def _freeze_routing_state(self) -> None:
+        """Some families' balancing biases are frozen parameters. Loading thaws them, and they would decay."""
+        if find_experts(self.language_model):
+            for name, parameter in empty_model(self._source.path).named_parameters():
+                if not parameter.requires_grad:
+                    self.language_model.get_parameter(name).requires_grad_(False)
+
     def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
         if self._adapter is not None:
             return self._without_training
         twin = self._communicator.load(self._source.path, self._device, self._dtype).requires_grad_(False)
+        twin.set_attn_implementation(policy.model.config._attn_implementation)
         linear = policy.head.linear and twin.get_output_embeddings()
         reference = self._place(
             replace(policy, model=twin, head=Head(linear, policy.head.scale, policy.head.cap))
@@ -154,6 +176,7 @@ class TrainedModel:
         if self._device.type == "cpu":  # Not the weights' device: a sharded model's are still on the host.
             speed_up_linears(scorer.model, but=scorer.head.linear)
             fuse_layers(scorer.model)
+        train_experts_in(scorer.model, self._dtype)
         if self._dtype != torch.float32:
             round_embeddings(scorer.model, self._dtype)
             if (head := scorer.head).linear is not None:

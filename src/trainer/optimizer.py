@@ -31,7 +31,7 @@ class Optimizer:
     ) -> None:
         """This rank's rows of a sharded parameter are updated as a plain tensor, by the fused kernel.
 
-        Saved state is `ignored` if its name begins so. Release bd49dfd kept state for a model's towers.
+        Saved state is `ignored` if its name begins so.
         """
         self._config, self._communicator, self._ignored = config, communicator, ignored
         self._state: dict[str, Tensor] = {}

@@ -25,7 +25,6 @@ from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ..model.devices import must_fit
 from ..model.kernels.logprobs import Targets
-from ..model.loading import towers_of
 from ..model.source import ModelSource
 from ..model.tree import build_rows
 from .algorithms import ALGORITHMS
@@ -138,7 +137,7 @@ class Trainer:
             # The rows that a pass read are added to the dense gradient, with no temporary of its size.
             embedding.sparse = True
         self._optimizer = Optimizer(
-            config.optim, self._trained.parameters(), communicator, ignored=towers_of(self.model)
+            config.optim, self._trained.parameters(), communicator, ignored=self._trained.once_trained()
         )
         self._require_finite(weights or source.path)
         self._determinism.rehearse(self._trial_pass)

@@ -6,6 +6,7 @@ import httpx
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rl.core.config import ModelConfig
@@ -21,6 +22,7 @@ from rl.model.tokenizer import ChatTokenizer, load_tokenizer
 from rl.model.tree import build_rows, build_tree
 from rl.model.tree_support import largest_tree
 from rl.model.weights import named_weights, write_weights
+from tests.support.architectures import FAMILIES, build_family
 from tests.support.models import build_model
 from tests.support.server import running_server
 
@@ -251,3 +253,36 @@ def test_what_a_server_computes_depends_only_on_its_latest_update(base, tmp_path
         assert merged == pytest.approx(with_second, abs=1e-5)
         assert (after(second), after(tmp_path / "whole")) == (with_second, merged)
         assert after(saved(adapter_on(base), tmp_path / "new")) == plain
+
+
+MIXED = {
+    "glm4_moe": FAMILIES["glm4_moe"][1],
+    "deepseek_v3": {
+        **FAMILIES["glm4_moe"][1],
+        "first_k_dense_replace": 1,
+        "topk_group": 1,
+        "num_key_value_heads": 4,
+    }
+    | dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8),
+    "qwen3_next": FAMILIES["qwen3_5_moe"][1],
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "targets"), [*((name, None) for name in MIXED), ("glm4_moe", ["up_proj"])]
+)
+def test_routed_experts_get_no_adapter_here_or_when_peft_opens_the_folder(tmp_path, model_type, targets):
+    base = build_model(tmp_path / "base", model_type, **MIXED[model_type])
+    adapter = moved(adapter_on(base, target_modules=targets))
+    folder = saved(adapter, tmp_path / "adapter")
+    assert len(trainable(adapter)) == len(load_file(folder / "adapter_model.safetensors"))
+    opened = peft.PeftModel.from_pretrained(load_model(base, "cpu"), folder)
+    assert len(list(opened.parameters())) == len(list(adapter.model.parameters()))
+    for model in (opened, load_model(folder, "cpu")):
+        torch.testing.assert_close(logits(model), logits(adapter.model), atol=1e-4, rtol=0)
+
+
+def test_anything_else_that_peft_would_train_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("rl.model.adapters.is_experts", lambda module: False)
+    with pytest.raises(UserError, match=r"also train model.layers.1.mlp.experts\S+, which is neither saved"):
+        adapter_on(build_family(tmp_path, "glm4_moe"))

@@ -39,13 +39,13 @@ class BlockwiseMask(Tensor):
     _ends: Tensor
     _window: int | None
     _biases: list[Tensor]
+    _rooted: "BlockwiseMask | None" = None
 
     @classmethod
     def of(cls, tree: Tree, block_nodes: int, device: torch.device, window: int | None) -> "BlockwiseMask":
         size = len(tree.depths)
-        mask = torch.full((), math.nan, device=device).expand(1, 1, size, size).as_subclass(cls)
-        mask._depths, mask._ends, mask._window = tree.depths.to(device), tree.subtree_ends.to(device), window
-        mask._blocks, mask._biases = [], []
+        mask = cls._blank(size, device, window)
+        mask._depths, mask._ends = tree.depths.to(device), tree.subtree_ends.to(device)
         for start in range(0, size, block_nodes):
             stop = min(start + block_nodes, size)
             above = tree.subtree_ends[:start] > start
@@ -53,6 +53,24 @@ class BlockwiseMask(Tensor):
                 above &= tree.depths[:start] > tree.depths[start:stop].min() - window
             seen = torch.cat([above.nonzero()[:, 0], torch.arange(start, stop)])
             mask._blocks.append(_NodeBlock(slice(start, stop), seen.to(device)))
+        return mask
+
+    def with_root(self) -> "BlockwiseMask":
+        """With one more node in front, which all others see, whatever the window."""
+        if self._rooted is None:
+            size, root = len(self._depths) + 1, self._depths.new_zeros(1)
+            mask = self._rooted = self._blank(size, self._depths.device, self._window)
+            mask._depths = torch.cat([root + size, self._depths])
+            mask._ends = torch.cat([root + size, self._ends + 1])
+            for block in self._blocks:
+                nodes = slice(block.nodes.start and block.nodes.start + 1, block.nodes.stop + 1)
+                mask._blocks.append(_NodeBlock(nodes, torch.cat([root, block.seen + 1])))
+        return self._rooted
+
+    @classmethod
+    def _blank(cls, size: int, device: torch.device, window: int | None) -> "BlockwiseMask":
+        mask = torch.full((), math.nan, device=device).expand(1, 1, size, size).as_subclass(cls)
+        mask._window, mask._blocks, mask._biases = window, [], []
         return mask
 
     @classmethod
@@ -67,7 +85,9 @@ class BlockwiseMask(Tensor):
         if func is scaled_dot_product_attention and len(args) == 3:
             return options.pop("attn_mask")._attend(*args, options)
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **options)
+            result = func(*args, **options)
+            # Gemma 4 slices its masks, also where that leaves them whole.
+            return args[0] if func is Tensor.__getitem__ and result.shape == args[0].shape else result
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, options: Mapping[str, Any]) -> Tensor:
         if _suits_cpu_kernel(query, key, value, options):

@@ -25,6 +25,8 @@ _KEPT_BYTES = {
     "cuda": {"float32": (5.0, 4.3), "bfloat16": (3.5, 2.9)},
 }
 """What the backward pass keeps for each of a shape's `activations`, in whole training and under LoRA."""
+_KEPT_OF_EXPERTS = (1.0, 0.6)
+"""The share of `expert_activations` that it keeps, in the run's precision. Frozen matrices need no inputs."""
 _HOLES = {"cpu": 1.5, "cuda": 1.1}
 """The memory that activations take, with the holes that the allocator leaves between them."""
 _SERVER_PASS_TOKENS = 2048
@@ -128,8 +130,12 @@ def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> di
             (layers + embedding) * size if trainer.lora else layers * (size + 4) + embedding * 8
         )
     elif size == 2 and not trainer.lora:
+        # A CPU rounds one expert at a time, and keeps none.
+        rounded = 1 - shape.expert_parameters / shape.parameters if kind == HOST else 1
         in_use = 1 if trainer.activation_checkpointing else shape.layers
-        needs["bfloat16 copy"] = 2 * in_use * shape.largest_layer
+        needs["bfloat16 copy"] = 2 * min(in_use * shape.largest_layer, shape.parameters) * rounded
+        if shape.expert_parameters and kind != HOST:
+            needs["gradients"] += 4 * shape.largest_layer  # A stack's comes whole, and is then added.
     return needs | {"activations": _activations(config, shape, kind, workers)}
 
 
@@ -139,7 +145,7 @@ def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) 
         max(shape.layers, 1),
         _largest_pass(config, shape, kind, workers),
     )
-    layer = shape.activations / layers * _KEPT_BYTES[kind][trainer.dtype][trainer.lora is not None]
+    layer = kept_bytes(shape, kind, trainer.dtype, is_adapted=trainer.lora is not None) / layers
     kept = layers * shape.width * 4 + layer if trainer.activation_checkpointing else layers * layer
     if trainer.dtype == "float32":
         logits = 8 * min(logprobs.CHUNK_LOGITS[kind], tokens * shape.vocabulary)
@@ -147,6 +153,12 @@ def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) 
         logits = (2 if kind == HOST else 12) * min(rounded_head.CHUNK_LOGITS[kind], tokens * shape.vocabulary)
     # The layer whose gradient is being computed needs as much again.
     return tokens * (kept + layer) * _HOLES[kind] + logits
+
+
+def kept_bytes(shape: ModelShape, kind: str, dtype: str, *, is_adapted: bool) -> float:
+    """What all layers keep of one token for the backward pass."""
+    of_experts = shape.expert_activations * _BYTES[dtype] * _KEPT_OF_EXPERTS[is_adapted]
+    return shape.activations * _KEPT_BYTES[kind][dtype][is_adapted] + of_experts
 
 
 def _largest_pass(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> int:
@@ -179,7 +191,7 @@ def _server(config: RunConfig, shape: ModelShape, device: str) -> dict[str, floa
         cache = min(cache, cache_bytes(config, shape, sequences=sequences, length=length))
     adapter = shape.adapter(config.trainer.lora) if config.trainer.lora else 0
     heads = 2 * _q_heads(shape) if config.method.decodes_with_heads else 0
-    layer = shape.activations / max(shape.layers, 1) * size
+    layer = (shape.activations + shape.expert_activations) / max(shape.layers, 1) * size
     return {
         "server's weights": (shape.parameters + adapter) * size / inference.tensor_parallel + heads * 4,
         "server's cache": cache,

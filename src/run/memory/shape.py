@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from ...core.errors import UserError
 from ...model.adapter_config import LoraConfig
+from ...model.adapter_files import is_adaptable
 from ...model.blocks import find_blocks
+from ...model.experts import Experts, find_experts
 from ...model.loading import empty_model
 
 
@@ -21,6 +22,7 @@ class ModelShape:
 
     parameters: int
     """With every expert, and with a tied embedding once."""
+    expert_parameters: int
     embedding: int
     largest_layer: int
     layers: int
@@ -29,7 +31,9 @@ class ModelShape:
     vocabulary: int
     context_length: int | None
     activations: int
-    """What enters and leaves the matrices of all layers for one token, which meets only its own experts."""
+    """What enters and leaves the matrices of all layers for one token, but for routed experts."""
+    expert_activations: int
+    """The same for the experts that it meets."""
     keys_and_values: int
     """For one token."""
     linear_layers: Mapping[str, int]
@@ -43,20 +47,23 @@ class ModelShape:
         with suppress(UserError):
             blocks = find_blocks(model, "")
         vocabulary, width = model.get_input_embeddings().get_parameter("weight").shape
+        experts = find_experts(model)
         return cls(
             parameters=_count(model),
+            expert_parameters=sum(_count(each.module) for each in experts),
             embedding=vocabulary * width,
             largest_layer=max(map(_count, blocks), default=0),
             layers=len(blocks),
             width=width,
             vocabulary=vocabulary,
             context_length=getattr(config, "max_position_embeddings", None),
-            activations=sum(_activations(block, config) for block in blocks),
+            activations=sum(map(_activations, blocks)),
+            expert_activations=sum(_expert_activations(each, config) for each in experts),
             keys_and_values=_keys_and_values(config, width),
             linear_layers={
-                name: sum(module.weight.shape)
+                name: sum(module.get_parameter("weight").shape)
                 for name, module in model.named_modules()
-                if isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+                if is_adaptable(module) and module is not model.get_output_embeddings()
             },
         )
 
@@ -69,14 +76,16 @@ def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _activations(block: nn.Module, config: Any) -> int:
-    """The experts of a layer are stacked in tensors of three dimensions."""
-    chosen = getattr(config, "num_experts_per_tok", None) or 1
+def _activations(block: nn.Module) -> int:
+    stacked = {weight for each in find_experts(block) for weight in each.module.parameters()}
     return sum(
-        sum(weight.shape[-2:]) * (chosen if weight.dim() == 3 else 1)
-        for weight in block.parameters()
-        if weight.dim() > 1
+        sum(weight.shape[-2:]) for weight in block.parameters() if weight.dim() > 1 and weight not in stacked
     )
+
+
+def _expert_activations(experts: Experts, config: Any) -> int:
+    chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+    return sum(chosen * sum(experts.matrices(name).shape[1:]) for name in experts.names)
 
 
 def _keys_and_values(config: Any, width: int) -> int:

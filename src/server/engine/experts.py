@@ -23,9 +23,9 @@ def swap_experts(model: nn.Module) -> dict[str, Linear]:
         redirect_routers(experts, partial(_router_scores, matrices.dtype))
         if matrices.is_cpu:
             redirect(experts.block, {each: partial(_pointwise, each) for each in _POINTWISE})
-        own = [_Stack(experts, name) for name in experts.names]
-        vars(experts.module)["forward"] = partial(_mix, experts, *own)
-        for name, stack in zip(experts.names, own, strict=True):
+        up, down = (_Stack(experts, name) for name in experts.names)
+        vars(experts.module)["forward"] = partial(_mix, experts, up, down)
+        for name, stack in zip(experts.names, (up, down), strict=True):
             stacks[f"{paths[experts.module]}.{name}"] = stack
             delattr(experts.module, name)
     return dict(stacks)
@@ -72,8 +72,8 @@ class _Stack(Linear):
     def multiply_groups(self, rows: Tensor, owners: Tensor, counts: dict[int, int]) -> Tensor:
         """The rows are sorted by their `owners`, each of which has its count of them."""
         with torch._C.DisableTorchFunction():  # There is nothing to redirect in these many small calls.
-            groups = zip(counts, rows.to(self._dtype).split(list(counts.values())), strict=True)
-            product = torch.cat([self._layers[expert].multiply(group, None) for expert, group in groups])
+            groups = zip(counts, rows.to(self._dtype).contiguous().split(list(counts.values())), strict=True)
+            product = torch.cat([self._layers[expert].plain(group) for expert, group in groups])
         return product if self._biases is None else product.add_(self._biases[owners])
 
 

@@ -63,6 +63,10 @@ class Linear(nn.Module):
         """`low_rank` is added before the sum is rounded, or a small adapter would vanish."""
         raise NotImplementedError
 
+    def plain(self, rows: Tensor) -> Tensor:
+        """The product alone, in as few steps as can be, for contiguous rows and a layer with no bias."""
+        return self.multiply(rows, None)
+
     def _like(self, weight: Tensor) -> "Linear":
         layer = holding(weight.to(self._device, self._dtype, copy=True))
         return linear_for(layer) if isinstance(self, PackedLinear) else type(self)(layer)
@@ -98,19 +102,21 @@ class PackedLinear(Linear):
             product = self._multiply(rows, None, "add", low_rank[1](low_rank[0]).view(len(rows), -1))
         return (product if self.bias is None else product.add_(self.bias)).view(*inputs.shape[:-1], -1)
 
+    def plain(self, rows: Tensor) -> Tensor:
+        return self._multiply(rows, None, "none", None)
+
     def fused(self, rows: Tensor, then: str = "none", other: Tensor | None = None) -> Tensor:
         """Without the adapter. The kernel applies `then`: "swish", or "add" or "mul" with `other`."""
         return self._multiply(rows, self.bias, then, other)
 
     def _multiply(self, rows: Tensor, bias: Tensor | None, then: str, other: Tensor | None) -> Tensor:
         count, most = rows.shape[0], self.max_rows
-        if count == 1 or count > most:
-            # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
-            parts: list[Any] = (
-                [[0, 0]] if count == 1 else [slice(at, at + most) for at in range(0, count, most)]
-            )
-            products = [self._multiply(rows[at], bias, then, _part(other, at)) for at in parts]
-            return torch.cat(products)[:count]
+        if count == 1:  # With AVX-512, a lone row takes a kernel of its own, which adds in another order.
+            other = None if other is None else torch.cat([other, other])
+            return self._multiply(torch.cat([rows, rows]), bias, then, other)[:1]
+        if count > most:
+            parts = [slice(at, at + most) for at in range(0, count, most)]
+            return torch.cat([self._multiply(rows[at], bias, then, _part(other, at)) for at in parts])
         if len(self._parts) == 1:
             return _product(rows, self._parts[0], bias, then, other)
         slabs = [

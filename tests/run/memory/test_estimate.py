@@ -1,17 +1,21 @@
 import pytest
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import AutoModelForCausalLM
 
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
 from rl.model.source import ModelSource
+from rl.model.tree import build_rows
 from rl.run.memory.choose import settle_sizes
-from rl.run.memory.estimate import estimate
+from rl.run.memory.estimate import estimate, kept_bytes
 from rl.run.memory.machine import GIB, Machine, _host_memory
 from rl.run.memory.shape import ModelShape
 from rl.run.resume.choices import choices_in
+from tests.support.architectures import build_family
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.published import h100s, in_bfloat16
+from tests.support.samples import make_trainer
 
 LEAN = ["--trainer.activation-checkpointing", "--trainer.micro-batch-tokens", 2048, "--inference.cache-gb", 4]
 
@@ -45,7 +49,28 @@ def test_a_token_meets_only_its_own_experts(tmp_path):
     few, many, busy = shape(4, 2), shape(16, 2), shape(4, 3)
     assert many.parameters - few.parameters == few.layers * 12 * few.width * (3 * 24 + 1)
     assert many.activations - few.activations == few.layers * 12  # The router's further outputs.
-    assert busy.activations - few.activations == few.layers * (2 * few.width + 3 * 24)
+    assert many.expert_activations == few.expert_activations
+    assert busy.expert_activations == few.layers * 3 * (2 * few.width + 3 * 24)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "lora"),
+    [("gpt_oss", "bfloat16", None), ("gemma4_moe", "float32", None), ("qwen3_moe", "float32", {"rank": 2})],
+)
+def test_the_estimate_has_what_experts_keep_for_the_backward_pass(tmp_path, name, dtype, lora):
+    """By what a third choice adds, since the rest of a tiny model is unlike a real one."""
+
+    def estimated_and_kept(choices):
+        key = "top_k_experts" if name == "gemma4_moe" else "num_experts_per_tok"
+        folder, kept = build_family(tmp_path / str(choices), name, **{key: choices}), {}
+        scorer = make_trainer(folder, dtype=dtype, lora=lora)._trained.scorer
+        with saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda each: each):
+            scorer.states(build_rows([tuple(range(40))]))
+        estimated = kept_bytes(ModelShape.read(folder), "cpu", dtype, is_adapted=bool(lora))
+        return torch.tensor([40 * estimated, sum(each.nbytes for each in kept.values())])
+
+    estimated, kept = estimated_and_kept(3) - estimated_and_kept(2)
+    assert 0.8 < estimated / kept < 1.2
 
 
 def test_each_part_is_counted_on_the_device_that_holds_it(shape_of):

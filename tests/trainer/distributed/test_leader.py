@@ -13,6 +13,7 @@ from rl.core.config import ModelConfig
 from rl.core.stateful import Slot
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
+from rl.model.experts import find_experts
 from rl.model.kernels.tree_attention import BLOCK_NODES
 from rl.model.shards import Share, own_rows
 from rl.model.source import ModelSource, resolve_model
@@ -20,6 +21,7 @@ from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
 from rl.trainer.errors import StepCancelled
 from rl.trainer.handover import HandOver
+from tests.support.architectures import build_family
 from tests.support.models import build_model, build_tokenizer
 from tests.support.samples import (
     SetAfter,
@@ -143,6 +145,22 @@ def test_other_models_train_alike_and_open_with_transformers(make_leader, tmp_pa
     assert relative_error(weights_of(opened), weights_of(alone.model)) < 1e-5
     again = saved_tensors(restore(make_leader(model, optim=SGD), tmp_path / "leader"), tmp_path / "again")
     torch.testing.assert_close(again, saved_tensors(alone, tmp_path / "alone"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"), [("gpt_oss", {"activation_checkpointing": True}), ("glm4_moe", {"lora": {"rank": 2}})]
+)
+def test_sharded_experts_train_in_bfloat16_as_whole_ones_do(make_leader, tmp_path, name, config):
+    model, config = build_family(tmp_path, name), {**config, "dtype": "bfloat16", "loss": {"kl_coef": 0.1}}
+    leader, alone = make_leader(model, optim=SGD, **config), make_trainer(model, optim=SGD, **config)
+    ours, theirs = train(leader, batch(0)), train(alone, batch(0))
+    assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.01) and ours["kl"] < 1e-6
+    for stack, whole in zip(
+        *(find_experts(each.model)[0].module.parameters() for each in (leader, alone)), strict=True
+    ):
+        assert 2 * len(own_rows(stack)) == len(whole)
+        if whole.requires_grad:
+            assert relative_error(own_rows(stack.grad), whole.grad.chunk(2)[0]) < 0.03
 
 
 @pytest.mark.parametrize("slot", [None, 0], ids=["file", "memory"])
