@@ -25,6 +25,7 @@ _EXPORTS = {
     "Score": ".core.records",
     "UserError": ".core.errors",
     "load_environment": ".orchestrator.standalone",
+    "python_tool": ".orchestrator.sandbox.tool",
     "run_rollouts": ".orchestrator.standalone",
     "train": ".run.api",
 }
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from .orchestrator.callbacks import RunControl as RunControl
     from .orchestrator.environments.base import Environment as Environment
     from .orchestrator.environments.base import Episode as Episode
+    from .orchestrator.sandbox.tool import python_tool as python_tool
     from .orchestrator.standalone import RolloutRequest as RolloutRequest
     from .orchestrator.standalone import load_environment as load_environment
     from .orchestrator.standalone import run_rollouts as run_rollouts

@@ -13,7 +13,7 @@ from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 from ...core.config import Config
 from ...core.plugins import plugin_file
 from ...data.prompt_template import template_fields
-from ..rewards.config import FunctionReward, PlainReward, RewardConfig
+from ..rewards.config import CodeReward, FunctionReward, PlainReward, RewardConfig
 
 BUILT_IN_ENVIRONMENTS = ("reverse-text", "qa", "agent", "verifiers")
 
@@ -55,7 +55,7 @@ class QAArgs(Config):
     reward: list[RewardConfig] = Field(
         default_factory=lambda: list[RewardConfig]([PlainReward()]),
         min_length=1,
-        description="exact, number, math, similarity, regex:PATTERN, my_file.py:fn, a table, or a list.",
+        description="exact, number, math, similarity, code, regex:PATTERN, my_file.py:fn, a table or a list.",
     )
     reward_timeout: float = Field(
         60.0, gt=0, description="Seconds after which one call of a grader is stopped."
@@ -104,6 +104,11 @@ class QAArgs(Config):
             raise ValueError("raw_prompt adds nothing to a prompt, so system_prompt would have no effect")
         if self.answer_index_base is not None and not self.prompt_template:
             raise ValueError("answer_index_base needs a prompt_template that names the list of choices")
+        if any(isinstance(each, CodeReward) and each.timeout >= self.reward_timeout for each in self.reward):
+            raise ValueError(
+                f"the code reward's timeout must be below reward_timeout ({self.reward_timeout:g}), "
+                "or an endless program would fail its rollout instead of scoring 0"
+            )
         return self
 
     def user_code(self) -> list[str]:

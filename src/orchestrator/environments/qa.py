@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from ...core.errors import UserError
 from ...core.records import Message, Problem, Score
 from ...data.columns import ChatProblem, Columns, check_problems, read_problem
-from ...data.mixing import own_columns, own_rows
+from ...data.mixing import own_columns, own_rows, rows_with_ids
 from ...data.notices import give_notices
 from ...data.tables import read_table
+from ..rewards.code_tests import read_tests
 from ..rewards.functions import Attempt, GraderError
 from ..rewards.rubric import Rubric
 from .base import Environment, Episode
@@ -79,7 +81,19 @@ class QAEnvironment(Environment):
         check_problems(dataset, name, self._columns, answer_for=needed_by, check_answer=check)
         give_notices(dataset, name, self._columns)
         self._rubric.check_arguments([*own_columns(dataset).values(), "problem_id"])
+        if self._rubric.needs_tests:
+            self._check_tests(dataset, name)
         return dataset
+
+    def _check_tests(self, dataset: Dataset, name: str) -> None:
+        for number, (problem_id, row) in enumerate(rows_with_ids(dataset), 1):
+            problem = self.problem(problem_id, row)
+            try:
+                read_tests(row, problem.info, problem.answer)
+            except ValueError as error:
+                raise UserError(
+                    f"{name}, data row {number}: the reward code cannot grade it, as {error}."
+                ) from None
 
 
 def columns_of(args: QAArgs) -> Columns:

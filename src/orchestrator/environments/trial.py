@@ -68,7 +68,9 @@ class RewardTester:
     async def _try(self, problem: Problem, wrong: str) -> Trial:
         """First the right replies, and then the wrong ones, in the form that the reward liked best."""
         trial, accepted = Trial(problem), self._accepted(problem)
-        answers = [answer for answer in map(_short_answer, accepted) if answer]
+        # A reference program has no final answer to write in other forms.
+        is_code = "code" in self.reward_types
+        answers = [] if is_code else [answer for answer in map(_short_answer, accepted) if answer]
         if accepted:
             has_forms = bool(answers) and not accepted[0].startswith(('{"', '["', "[{", "[["))
             forms = {kind: _written(kind, answers[0]) for kind in FORMS if has_forms}
@@ -83,7 +85,7 @@ class RewardTester:
                 wrong = _written(best, _short_answer(wrong) or wrong)
         await self._grade(trial, {"empty": "", "wrong": wrong, **misses})
         trial.doubts = dict(_doubts(trial))
-        if accepted and not answers and self._needs_a_short_answer(problem, accepted[0]):
+        if accepted and not (answers or is_code) and self._needs_a_short_answer(problem, accepted[0]):
             trial.doubts["unmatchable"] = ["reference"]
         return trial
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from ...core.config import Config
+from ..sandbox.config import Limits
 
 PLAIN_REWARDS = ("exact", "number", "math", "similarity")
 
@@ -59,6 +60,10 @@ class JudgeReward(BaseReward):
         return url
 
 
+class CodeReward(Limits, BaseReward):
+    type: Literal["code"] = Field("code", description="Run the reply's program against the row's tests.")
+
+
 class FunctionReward(BaseReward):
     type: Literal["function"] = Field("function", description="Call a Python function of your own.")
     function: str = Field(min_length=1, description="my_file.py:fn, package.module:fn, or an entry point.")
@@ -71,6 +76,8 @@ def _as_table(value: Any) -> Any:
         return value
     if value in PLAIN_REWARDS:
         return {"type": value}
+    if value == "code" and not _is_entry_point(value):
+        return {"type": "code"}
     if value.startswith("regex:"):
         return {"type": "regex", "pattern": value.removeprefix("regex:")}
     if value == "regex":
@@ -85,8 +92,15 @@ def _as_table(value: Any) -> Any:
     return {"type": "function", "function": value}
 
 
+def _is_entry_point(name: str) -> bool:
+    """A package's reward keeps its name when a later release builds one in."""
+    from importlib.metadata import entry_points
+
+    return bool(entry_points(group="rl.rewards", name=name))
+
+
 RewardConfig = Annotated[
-    PlainReward | RegexReward | JudgeReward | FunctionReward,
+    PlainReward | RegexReward | JudgeReward | CodeReward | FunctionReward,
     Field(discriminator="type"),
     BeforeValidator(_as_table),
 ]

@@ -5,13 +5,14 @@ import logging
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...core.errors import UserError, suggest
 from ...core.plugins import split_spec
 from ...core.records import Score
 from .answers import exact, expected_expressions
-from .config import FunctionReward, PlainReward, RegexReward, RewardConfig
+from .config import CodeReward, FunctionReward, PlainReward, RegexReward, RewardConfig
 from .functions import Attempt, GraderError, checked_score, read_scores, summed_notice
 from .numbers import expected_numbers, number
 from .pool import WorkerPool
@@ -56,6 +57,7 @@ class _WorkerGrader:
             isinstance(config, RegexReward) and re.compile(config.pattern).groups > 0
         )
         self._skips_reasoning = not isinstance(config, FunctionReward | RegexReward)
+        self._is_code = isinstance(config, CodeReward)
         self._notices: set[str] = set()
 
     async def grade(self, attempts: Sequence[Attempt]) -> list[Outcome]:
@@ -69,6 +71,8 @@ class _WorkerGrader:
             )
         if self._skips_reasoning:
             attempts = [attempt.without_reasoning() for attempt in attempts]
+        if self._is_code:  # The column may be the start of the program, and a template adds words to it.
+            attempts = [replace(each, prompt=each.columns.get("prompt", "")) for each in attempts]
         calls = [attempts] if self.batched else [[attempt] for attempt in attempts]
         return [outcome for outcomes in await asyncio.gather(*map(self._call, calls)) for outcome in outcomes]
 
@@ -117,6 +121,7 @@ class Rubric:
         self._reference_readers = {
             each.type: _REFERENCE_READERS[each.type] for each in rewards if each.type in _REFERENCE_READERS
         }
+        self.needs_tests = any(isinstance(each, CodeReward) for each in rewards)
         try:
             for name, config in zip(_names(rewards), rewards, strict=True):
                 if config.type in _LINEAR_TIME:

@@ -119,6 +119,11 @@ def _load(config: dict[str, Any]) -> Any:
             return partial(answers.regex, re.compile(config["pattern"]))
         case "math":
             return _load_math()
+        case "code":
+            from .code import CodeGrader
+            from .config import CodeReward
+
+            return CodeGrader(CodeReward(**config)).grade
         case "judge":
             from .config import JudgeReward
             from .judge import Judge
@@ -147,5 +152,5 @@ def _load_function(spec: str) -> Any:
     except UserError as error:
         if ":" in spec:
             raise
-        built_in = ("exact", "number", "math", "similarity", "regex", "judge")
+        built_in = ("exact", "number", "math", "similarity", "regex", "code", "judge")
         raise UserError(f"{error}{suggest(spec.lower(), built_in)}") from error
