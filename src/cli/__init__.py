@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 COMMANDS = {
     "init": "Write a small project that trains on a CPU, to start from.",
     "problems": "Show the problems that a data file holds.",
+    "check": "Say what a run would do: its prompt, fast paths, precision and memory.",
     "eval": "Measure a model, a checkpoint or an endpoint on held-out problems.",
     "buffer": "Inspect and filter a saved buffer: stats, show, filter.",
     "stage": "Start a new run from an earlier one's weights and filtered buffer.",
@@ -29,7 +30,7 @@ COMMANDS = {
     "serve": "Run the OpenAI-compatible server on its own.",
 }
 # These read the flags of a config table themselves, from the words that typer leaves.
-_TAKE_CONFIG_FLAGS = ("train", "eval", "stage", "serve")
+_TAKE_CONFIG_FLAGS = ("train", "check", "eval", "stage", "serve")
 _ANSWER_AT_ONCE = frozenset({"--help", "--dry-run", "--complete"})
 
 

@@ -10,6 +10,7 @@ import torch
 
 from ..buffers.base import Buffer
 from ..buffers.factory import build_buffer
+from ..core.disk import writing
 from ..core.errors import RunError, UserError
 from ..core.records import Origin
 from ..core.stateful import Stateful
@@ -74,18 +75,19 @@ class Builder:
     async def build(self, record: LaunchRecord) -> Orchestrator:
         config, settings = self.plan.config, self.plan.config.orchestrator
         callbacks = Callbacks(settings.callbacks, record.grader)
-        task = self._task(record)
-        tokenizer = load_tokenizer(self.source.path, config.model.chat_template_kwargs, record.date)
-        if task:
-            refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
-        origin = Origin(record.run_id, tokenizer.fingerprint)
         # Before the model loads, so that a mistake in the data shows at once.
-        data = await self._offline(task, tokenizer) if config.is_offline else self._buffer(task, origin)
+        task, tokenizer, data = await self.load_data(record)
         if self._takes_turns:
             # Each would load on all the cores, and their threads would spin on each other's.
-            sampling, trainer = await self._sampling(task, tokenizer), self._trainer()
+            sampling, trainer = await self._sampling(task, tokenizer), self.trainer()
         else:
-            trainer, sampling = self._trainer(), await self._sampling(task, tokenizer)
+            trainer, sampling = self.trainer(), await self._sampling(task, tokenizer)
+        with writing(self.folder.scratch):
+            trainer.use_scratch(self.folder.scratch)
+
+        def inexact_reason() -> str | None:
+            return self.inexact_reason(sampling.inexact_reason if sampling else None, trainer.inexact_reason)
+
         evaluator = self._evaluator(task, sampling)
         source, source_parts = self._batch_source(data, sampling, record.grader)
         progress = Progress()
@@ -103,7 +105,7 @@ class Builder:
         manager = CheckpointManager(self.folder.store, parts, config.ckpt)
         self.cleanup.callback(manager.close)
         self._restore(manager, source, progress)
-        self._introduce(data.describe(), self._inexact_reason(trainer, sampling))
+        self._introduce(data.describe(), inexact_reason())
         learner = await self._learner(trainer, sampling, tokenizer, progress.step)
         control = RunControl(max_steps=config.max_steps, output_dir=config.output_dir)
         control.step = progress.step
@@ -113,7 +115,7 @@ class Builder:
             learner=learner,
             progress=progress,
             grace=grace,
-            origin=origin,
+            origin=Origin(record.run_id, tokenizer.fingerprint),
             # A stream runs ahead by itself, and makes each batch as its step begins.
             async_level=0 if config.is_streaming else config.batches_ahead,
             max_steps=config.max_steps,
@@ -138,11 +140,23 @@ class Builder:
             reporter=reporter,
             checkpoints=manager,
             grace=grace,
-            inexact_reason=lambda: self._inexact_reason(trainer, sampling),
+            inexact_reason=inexact_reason,
             save_model=lambda: learner.save_model(
                 self.folder.model, partial(write_model_card, stages=launch.lineage())
             ),
         )
+
+    async def load_data(
+        self, record: LaunchRecord
+    ) -> tuple[Task | None, ChatTokenizer, Buffer | OfflineSource]:
+        """What a checkpoint holds is still to be restored."""
+        config, task = self.plan.config, self._task(record)
+        tokenizer = load_tokenizer(self.source.path, config.model.chat_template_kwargs, record.date)
+        if task:
+            refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
+        if config.is_offline:
+            return task, tokenizer, await self._offline(task, tokenizer)
+        return task, tokenizer, self._buffer(task, Origin(record.run_id, tokenizer.fingerprint))
 
     def _task(self, record: LaunchRecord) -> Task | None:
         """None if the checkpoint holds the examples, and nothing is sampled."""
@@ -157,7 +171,7 @@ class Builder:
             require_held_out(settings.eval, task)
         return task
 
-    def _trainer(self) -> Trainer:
+    def trainer(self) -> Trainer:
         self.display.show_activity("Loading the model")
         torch.set_num_threads(self.threads.trainer)
         return self.ranks.trainer(self.settled, self.source, self.threads.trainer, self.folder.scratch)
@@ -293,12 +307,12 @@ class Builder:
                 "Starting a new buffer, and dropping %d groups that were queued or held.", unsettled
             )
 
-    def _inexact_reason(self, trainer: Trainer, sampling: _Servers | None) -> str | None:
+    def inexact_reason(self, of_sampling: str | None, of_training: str | None) -> str | None:
         if self.plan.config.is_streaming:
             return "streaming batches take whichever groups finish first"
-        if sampling and uses_judge(self.plan.config.orchestrator.environment):
+        if self.plan.config.needs_server and uses_judge(self.plan.config.orchestrator.environment):
             return "a judge may score the same reply differently another time"
-        return (sampling.inexact_reason if sampling else None) or trainer.inexact_reason
+        return of_sampling or of_training
 
     def _introduce(self, data: str, inexact_reason: str | None) -> None:
         config = self.plan.config

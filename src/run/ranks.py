@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..core.concurrency import run_in_thread
-from ..core.disk import writing
 from ..core.errors import RunError, UserError
 from ..core.memory import heavy_imports, tune_memory
 from ..core.processes import STOP_SIGNALS, Child
@@ -88,12 +87,6 @@ class Ranks:
             self._children.append(Child(f"{__name__}:follow_as_child", arguments, grace=_ORPHAN_SECONDS))
 
     def trainer(self, config: RunConfig, source: ModelSource, threads: int, scratch: Path) -> "Trainer":
-        trainer = self._build(config, source, threads, scratch)
-        with writing(scratch):
-            trainer.use_scratch(scratch)
-        return trainer
-
-    def _build(self, config: RunConfig, source: ModelSource, threads: int, scratch: Path) -> "Trainer":
         from ..trainer.trainer import Trainer
 
         arguments: dict[str, Any] = {

@@ -27,6 +27,7 @@ from ..model.devices import must_fit
 from ..model.kernels.logprobs import Targets
 from ..model.source import ModelSource
 from ..model.tree import build_rows
+from ..model.tree_support import why_no_tree
 from .algorithms import ALGORITHMS
 from .batching.packing import Packer
 from .batching.passes import Passes
@@ -112,8 +113,13 @@ class Trainer:
             block_nodes=self._trained.scorer.block_nodes,
             is_rounded=self._trained.scorer.dtype != torch.float32,
         )
-        if not packer.largest_tree:
-            logger.info("%s cannot take a prefix tree, so it trains on plain rows.", source.name)
+        self.no_tree_reason = None if packer.largest_tree else why_no_tree(self.model)
+        if self.no_tree_reason:
+            logger.info(
+                "%s cannot take a prefix tree, so it trains on plain rows: %s.",
+                source.name,
+                self.no_tree_reason,
+            )
         self._windows = Windows(config.max_seq_len, config.burn_in_len) if config.max_seq_len else None
         self._passes = Passes(
             self._trained.scorer, self._trained.reference, packer, communicator, self._end_if_cancelled

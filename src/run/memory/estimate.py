@@ -73,7 +73,7 @@ def estimate(config: RunConfig, shape: ModelShape, machine: Machine) -> Estimate
         awake.update({name: int(size) for name, size in _server(config, shape, device).items()})
         awake["programs"] += _VLLM_AWAKE
         parts[device] = max(parts[device], awake, key=Counter.total)
-    trained = _trained(config, shape)
+    trained = trained_parameters(config, shape)
     if config.needs_server and not config.orchestrator.client.base_url:
         size = 4 if config.trainer.lora else _server_bytes(config)
         parts[HOST]["hand-over"] = trained * size
@@ -115,7 +115,7 @@ def sequences_at_once(config: RunConfig) -> int:
 
 def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> dict[str, float]:
     trainer, size = config.trainer, _BYTES[config.trainer.dtype]
-    own, trained = shape.parameters / workers, _trained(config, shape)
+    own, trained = shape.parameters / workers, trained_parameters(config, shape)
     needs = {"weights": own * size + trained * 4 if trainer.lora else own * 4}
     updated = trained if trainer.lora else own  # An adapter is whole on every rank.
     needs |= {"gradients": updated * 4, "optimizer": updated * _state_bytes(config)}
@@ -204,7 +204,7 @@ def _server_bytes(config: RunConfig) -> int:
     return _BYTES.get(config.inference.dtype, 4 if config.inference.device == HOST else 2)
 
 
-def _trained(config: RunConfig, shape: ModelShape) -> int:
+def trained_parameters(config: RunConfig, shape: ModelShape) -> int:
     return shape.adapter(config.trainer.lora) if config.trainer.lora else shape.parameters
 
 
