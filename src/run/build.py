@@ -26,7 +26,7 @@ from ..orchestrator.checkpoint.manager import CheckpointManager
 from ..orchestrator.checkpoint.problems import HELD_OUT, HeldOutPart
 from ..orchestrator.clients.check import PROMPT, ServerCheck
 from ..orchestrator.clients.client import InferenceClient, ServerInfo
-from ..orchestrator.environments.task import Task, load_task, uses_judge
+from ..orchestrator.environments.task import Task, inexact_grading, load_task
 from ..orchestrator.evaluation import Evaluator, require_held_out
 from ..orchestrator.grace import Grace
 from ..orchestrator.learner import Learner, Sharing
@@ -310,9 +310,9 @@ class Builder:
     def inexact_reason(self, of_sampling: str | None, of_training: str | None) -> str | None:
         if self.plan.config.is_streaming:
             return "streaming batches take whichever groups finish first"
-        if self.plan.config.needs_server and uses_judge(self.plan.config.orchestrator.environment):
-            return "a judge may score the same reply differently another time"
-        return of_sampling or of_training
+        config = self.plan.config
+        of_grading = inexact_grading(config.orchestrator.environment) if config.needs_server else None
+        return of_grading or of_sampling or of_training
 
     def _introduce(self, data: str, inexact_reason: str | None) -> None:
         config = self.plan.config

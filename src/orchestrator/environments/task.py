@@ -20,7 +20,7 @@ from ...data.notices import give_notices
 from ...data.problems import ENVIRONMENT_COLUMN, ProblemSet
 from ...data.rows import as_dataset
 from ...data.tables import read_table
-from ..rewards.config import JudgeReward
+from ..rewards.config import CodeReward, JudgeReward
 from .base import Environment
 from .config import EnvironmentConfig, QAConfig
 from .factory import build_environment, call_at_start, environment_name, without_stand_in
@@ -32,6 +32,10 @@ logger = logging.getLogger(__name__)
 
 
 _CLOSE_SECONDS = 10.0
+_INEXACT: dict[type, str] = {
+    JudgeReward: "a judge may score the same reply differently another time",
+    CodeReward: "a program that is near a limit, or reads the clock, may score differently another time",
+}
 
 
 class EnvironmentSet:
@@ -104,12 +108,12 @@ class SavedProblems:
     """By environment. They win over the data's."""
 
 
-def uses_judge(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> bool:
-    """Whether a language model grades. It may score the same reply differently next time."""
+def inexact_grading(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> str | None:
+    """Why a built-in grader may not give the same score twice."""
     rewards = (
         reward for each in _listed(config) if isinstance(each, QAConfig) for reward in each.args.reward
     )
-    return any(isinstance(reward, JudgeReward) for reward in rewards)
+    return next((_INEXACT[type(reward)] for reward in rewards if type(reward) in _INEXACT), None)
 
 
 def _listed(config: EnvironmentConfig | Sequence[EnvironmentConfig]) -> list[EnvironmentConfig]:

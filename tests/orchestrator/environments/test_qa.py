@@ -10,7 +10,7 @@ from rl.core.records import Problem
 from rl.orchestrator.environments.base import Episode
 from rl.orchestrator.environments.config import QAArgs, QAConfig, ReverseTextConfig
 from rl.orchestrator.environments.qa import QAEnvironment
-from rl.orchestrator.environments.task import uses_judge
+from rl.orchestrator.environments.task import inexact_grading
 from rl.orchestrator.environments.trial import RewardTester
 from tests.support.episodes import play, scripted
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
@@ -132,8 +132,8 @@ def test_a_graders_timeout_is_told_apart_from_its_other_failures(tmp_path, takes
 def test_a_judge_is_found_among_a_runs_rewards():
     judge = {"type": "judge", "base_url": "http://127.0.0.1:1/v1", "model": "m", "weight": 0}
     plain, judged = (QAConfig(args={"dataset_name": "a.csv", "reward": r}) for r in ("math", ["math", judge]))
-    assert uses_judge(judged) and uses_judge([ReverseTextConfig(), plain, judged])
-    assert not uses_judge(plain) and not uses_judge([ReverseTextConfig(), plain])
+    assert inexact_grading(judged) and inexact_grading([ReverseTextConfig(), plain, judged])
+    assert not inexact_grading(plain) and not inexact_grading([ReverseTextConfig(), plain])
 
 
 @pytest.mark.parametrize("as_chat", [False, True])

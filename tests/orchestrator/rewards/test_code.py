@@ -220,6 +220,7 @@ def test_a_run_with_the_code_reward_resumes_as_its_twin(run, tmp_path):
     flags += ["--max-steps", 3, "--ckpt.interval", 2, "--orchestrator.environment.args.reward-workers", 1]
     whole = run("whole", *flags).succeeded()
     assert_twins(run.resume("resumed", whole, 2, *flags).folder, whole.folder, 3)
+    assert "near a limit" in whole.saved(3, "manifest.json")["inexact_reason"]
 
 
 def test_without_bubblewrap_the_reward_is_refused_unless_the_user_opts_out(tmp_path, monkeypatch):
