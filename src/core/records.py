@@ -56,6 +56,16 @@ class RolloutRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def total(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """What the server sampled for one turn. The ids include the end token; the text does not."""
 
@@ -69,6 +79,8 @@ class Completion:
     """From a chat endpoint that was given tools."""
     turn: Mapping[str, Any] | None = None
     """Its `text`, `reasoning` and `content`, from a server of ours whose chat format read them."""
+    usage: Usage | None = None
+    """From a chat endpoint, which gives no ids to count."""
 
 
 @dataclass(frozen=True, slots=True)

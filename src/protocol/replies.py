@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from ..core.records import Usage
 from .errors import ApiError
 from .requests import ChatRequest, Json, SamplingRequest
 
@@ -39,16 +40,6 @@ class Delta:
     """Further fields of the choice, such as its logprobs."""
     reply_fields: Json = field(default_factory=dict)
     """Further fields of the reply that carries it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-
-    @property
-    def total(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, field_validator
 
-from ..core.records import Message
+from ..core.records import Message, Usage
 from .errors import ApiError
-from .replies import CompletionWriter, Delta, FunctionCall, Head, Usage, Writer, dump
+from .replies import CompletionWriter, Delta, FunctionCall, Head, Writer, dump
 from .requests import ChatRequest, Json, Labelled, List, SamplingRequest
 
 

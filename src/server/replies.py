@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import cache
 
+from ..core.records import Usage
 from ..model.chat.format import ChatFormat
 from ..model.chat.reader import TurnStream
 from ..model.chat.turns import Turn
 from ..model.tokenizer import ChatTokenizer
 from ..protocol.errors import ApiError
-from ..protocol.replies import Delta, Head, Usage
+from ..protocol.replies import Delta, Head
 from ..protocol.requests import ChatRequest, Json
 from ..protocol.responses import Exchange
 from ..protocol.turns import whole_turn

@@ -11,13 +11,32 @@ from rl.cli.settings.resolve import resolve_settings
 from rl.core.errors import UserError
 from rl.orchestrator.environments.config import AgentConfig, CustomEnvironmentConfig
 from tests.support.runs import PLUGINS, assert_twins, callbacks, launched, read_rows, rl, wait_for
+from tests.support.stand_ins import Vllm, serving
 
 AGENTS = PLUGINS / "agents_under_test.py"
 
 
-def test_parallel_calls_resume_as_their_twin_across_a_kill(run, shared_server, tiny_model, tmp_path):
-    data = tmp_path / "problems.csv"
-    data.write_text("prompt\n" + "".join(f"p{number}\n" for number in range(12)))
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "problems.csv").write_text("prompt\n" + "".join(f"p{number}\n" for number in range(12)))
+    return tmp_path / "problems.csv"
+
+
+def test_branches_from_vllm_are_trained_as_they_were_sampled(runner_for, tiny_model, data, monkeypatch):
+    monkeypatch.delenv("RL_SERVER_TOKEN")
+    flags = ["--agent", f"{AGENTS}:parallel", "--data", data, "--reward", f"{AGENTS}:length"]
+    flags += ["--max-steps", 1, "--orchestrator.seq-len", 256, "--orchestrator.sampling.temperature", 0.7]
+    with serving(Vllm(tiny_model)) as server:
+        result = runner_for(server.base_url)("run", *flags).succeeded()
+    (row,) = result.metrics
+    assert row["grad_norm"] > 0 and row["mismatch_kl"] < 1e-8 and row["rollouts/trained"] == 8
+    turns = [
+        turn for each in result.rollouts(1) for branch in each["branches"] for turn in branch["messages"]
+    ]
+    assert row["tokens/trainable"] == sum(turn.get("tokens", 0) for turn in turns)
+
+
+def test_parallel_calls_resume_as_their_twin_across_a_kill(run, shared_server, tiny_model, data, tmp_path):
     flags = ["--agent", f"{AGENTS}:parallel", "--data", data, "--reward", f"{AGENTS}:length"]
     flags += ["--max-steps", 3, "--ckpt.interval", 1, "--eval.interval", 3, "--eval.holdout", 0.25]
     flags += ["--async-level", 1, "--orchestrator.seq-len", 256, "--trainer.threads", 1]
@@ -40,6 +59,7 @@ def test_parallel_calls_resume_as_their_twin_across_a_kill(run, shared_server, t
     task = [f"@{twin.folder / 'config.toml'}", "--base-url", shared_server, "--model-name", tiny_model]
     rl("eval", *task, *own).succeeded()
     assert {len(row["branches"]) for row in read_rows(samples)} == {3}
+    assert 0 < read_rows(samples)[0]["branches"][0]["messages"][1]["tokens"] <= 4
     # The saved agent stays, although --reward by itself means the qa environment.
     settings = resolve_eval_settings([str(twin.folder), "--reward", "exact"], trust_code=False)
     assert settings.config.orchestrator.environment.args.agent == f"{AGENTS}:parallel"

@@ -71,7 +71,7 @@ def _shown(message: Message, call: Call | None) -> Message:
         fields = {"content": message["content"], "reasoning_content": message.get("reasoning_content")}
     else:
         functions = [each.as_json()["function"] for each in call.reply.calls]
-        tokens = len(call.sampled.completion.token_ids)
+        tokens = call.sampled.usage.completion_tokens
         fields = {"content": call.reply.content, "reasoning_content": call.reply.reasoning, "tokens": tokens}
     fields["tool_calls"] = [{"type": "function", "function": function} for function in functions]
     return {"role": message["role"], "content": ""} | {name: value for name, value in fields.items() if value}

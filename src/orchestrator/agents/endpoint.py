@@ -16,9 +16,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ...core.concurrency import run_in_thread
+from ...core.records import Usage
 from ...protocol.errors import ApiError
 from ...protocol.http import HttpServer, answer_errors_as_json, read_body
-from ...protocol.replies import Delta, Head, Usage
+from ...protocol.replies import Delta, Head
 from ...protocol.requests import ChatRequest
 from ...protocol.responses import Exchange, ResponsesRequest
 from ..clients.connection import allow_sockets

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.records import Completion, Message
+from ...core.records import Completion, Message, Usage
 from ...core.seeds import derive_seed
 from ...model.chat.turns import Turn
 from ...protocol.replies import Delta
@@ -35,6 +35,10 @@ class Sampled:
     turn: Turn
     message: Message
     """The turn, for the template to show later."""
+
+    @property
+    def usage(self) -> Usage:
+        return self.completion.usage or Usage(len(self.prompt_ids), len(self.completion.token_ids))
 
 
 @dataclass(frozen=True, eq=False)

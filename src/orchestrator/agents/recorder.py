@@ -10,10 +10,10 @@ from typing import Protocol
 
 from ...core.concurrency import gather_or_cancel
 from ...core.errors import UserError
-from ...core.records import RolloutRequest
+from ...core.records import RolloutRequest, Usage
 from ...core.seeds import derive_seed
 from ...protocol.errors import ApiError
-from ...protocol.replies import Head, Usage
+from ...protocol.replies import Head
 from ...protocol.requests import ChatRequest
 from ...protocol.turns import whole_turn
 from ..clients.connection import NoRoom
@@ -123,8 +123,8 @@ class Recorder:
         if not own.is_delivered:
             self.no_room, own.is_delivered = None, True
             self.calls += calls
-        sampled = sum(len(call.sampled.completion.token_ids) for call in calls)
-        usage = Usage(len(calls[0].sampled.prompt_ids), sampled)
+        sampled = sum(call.sampled.usage.completion_tokens for call in calls)
+        usage = Usage(calls[0].sampled.usage.prompt_tokens, sampled)
         head = Head(f"{self._seed('id', *calls[0].name):016x}", 0, request.model or MODEL)
         return Answer(head, [call.reply for call in calls], usage)
 
@@ -174,7 +174,7 @@ class Recorder:
         async def choice(index: int) -> Call:
             seed = self._seed("call", *name, index)
             sampled = await prompt.sample(seed, max_tokens)
-            tokens, finish_reason = len(sampled.completion.token_ids), sampled.completion.finish_reason
+            tokens, finish_reason = sampled.usage.completion_tokens, sampled.completion.finish_reason
             is_cut = finish_reason == "length"
             self._tokens += tokens
             self._met_limit |= is_cut and max_tokens == left

@@ -9,7 +9,7 @@ from typing import Any
 import openai
 
 from ...core.errors import RunError
-from ...core.records import Completion, FinishReason, Message
+from ...core.records import Completion, FinishReason, Message, Usage
 from ...model.chat.history import reasoning_of
 from .connection import (
     NO_STOP,
@@ -185,4 +185,12 @@ def _read_chat(answer: dict[str, Any]) -> Completion:
     turn = choice.get("turn")
     is_ours = isinstance(turn, dict) and turn.keys() == {"text", "reasoning", "content"}
     finish: FinishReason = "length" if reason == "length" else "stop"
-    return Completion((), (), text, finish, reasoning_of(choice["message"]), calls, turn if is_ours else None)
+    reasoning = reasoning_of(choice["message"])
+    return Completion((), (), text, finish, reasoning, calls, turn if is_ours else None, _usage(answer))
+
+
+def _usage(answer: dict[str, Any]) -> Usage | None:
+    try:
+        return Usage(int(answer["usage"]["prompt_tokens"]), int(answer["usage"]["completion_tokens"]))
+    except (LookupError, TypeError, ValueError):
+        return None

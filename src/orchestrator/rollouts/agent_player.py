@@ -93,6 +93,7 @@ class AgentPlayer:
             raise error
         # Frameworks raise when a call is refused or cut off.
         if recorder.is_over_limit or recorder.no_room or recorder.calls[-1].reply.finish_reason == "length":
+            self._tell_once(f"An agent that met a limit is graded as it stands. {error}", "limit")
             return None
         if self._limits.error_reward is None:
             self._tell_once(

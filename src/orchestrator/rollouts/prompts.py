@@ -98,7 +98,7 @@ class _ChatPrompt:
             stop=(*rollout.stop, *request.stop_strings),
             fields=request.model_dump(include=passed_on, exclude_defaults=True),
         )
-        turn = Turn.from_text(completion.text)
+        turn = Turn(**completion.turn) if completion.turn else Turn.from_text(completion.text)
         calls = tuple(map(_read_call, completion.tool_calls))
         turn = replace(turn, reasoning=completion.reasoning or turn.reasoning, tool_calls=calls)
         message: Message = {"role": "assistant", "content": completion.text}

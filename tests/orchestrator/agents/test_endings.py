@@ -161,6 +161,19 @@ def test_a_failure_of_the_server_is_not_hidden_by_the_agent():
     assert play(five_turns, saying(), seq_len=5)[0].error.kind == "prompt_too_long"
 
 
+def test_an_async_agent_that_spins_fails_alone(monkeypatch):
+    async def agent(client):
+        started.append(None)
+        while len(started) == 1:
+            time.sleep(0.01)
+        return await say(client, "hi")
+
+    started = []
+    monkeypatch.setattr("rl.orchestrator.agents.function._END_SECONDS", 0.2)
+    stuck, later = play(agent, saying(), count=2, max_concurrent=1, timeout=1)
+    assert (stuck.error.kind, later.reward) == ("timeout", 1.0)
+
+
 def test_an_async_agent_may_block_on_a_plain_client():
     async def agent(base_url, api_key):
         with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
