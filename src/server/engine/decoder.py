@@ -33,7 +33,6 @@ def _is_known(layer: Any) -> bool:
         any(computes_as(layer.self_attn, known) for known in _ATTENTIONS)
         and _turns_as_llama(family.apply_rotary_pos_emb)
         and all(computes_as(norm, llama.LlamaRMSNorm) for norm in norms)
-        and is_swiglu(layer.mlp)
         and all(type(each) is PackedLinear for name, each in layer.named_modules() if name.endswith("_proj"))
     )
 
@@ -67,7 +66,8 @@ class _FusedLayer:
         attention, mlp = layer.self_attn, layer.mlp
         self._turns, self._size, self._scale = turns, attention.head_dim, attention.scaling
         self._linears = [getattr(attention, f"{name}_proj") for name in "qkvo"]
-        self._linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+        self._linears += [mlp.gate_proj, mlp.up_proj, mlp.down_proj] if is_swiglu(mlp) else []
+        self._mlp = mlp
         self._norms = [_Norm(layer.input_layernorm), _Norm(layer.post_attention_layernorm)]
         has_head_norms = computes_as(attention, Qwen3Attention)
         self._head_norms = [_Norm(attention.q_norm), _Norm(attention.k_norm)] if has_head_norms else []
@@ -75,7 +75,7 @@ class _FusedLayer:
     def __call__(self, stock: Any, states: Tensor, **options: Any) -> Tensor:
         if any(linear.is_adapted for linear in self._linears):
             return stock(states, **options)  # type: ignore[no-any-return]
-        to_query, to_key, to_value, to_output, to_gate, to_up, to_down = self._linears
+        to_query, to_key, to_value, to_output, *of_mlp = self._linears
         cos, sin = self._turns.of(*options["position_embeddings"])
         rows, size = states[0], self._size
         normal, shape = self._norms[0](rows), (len(rows), -1, size)
@@ -87,6 +87,10 @@ class _FusedLayer:
         attended = current_pass.get().attend(query, key, value, window, self._scale, None)
         rows = to_output.fused(attended.flatten(1), "add", rows)
         normal = self._norms[1](rows)
+        if not of_mlp:  # Such as experts.
+            mixed: Tensor = self._mlp(normal[None])
+            return mixed + rows
+        to_gate, to_up, to_down = of_mlp
         gated = to_up.fused(normal, "mul", to_gate.fused(normal, "swish"))
         output: Tensor = to_down.fused(gated, "add", rows)
         return output[None]

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from functools import partial
 from statistics import fmean
 
 import pytest
@@ -28,6 +29,7 @@ from tests.server.engine.test_engine import (
     sample_cold_and_alone,
     start,
 )
+from tests.support.architectures import build_family
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import relative_error
 
@@ -60,12 +62,33 @@ def test_bfloat16_takes_float32s_path_and_is_close_to_it_and_blind_to_the_batch(
     assert 1e-5 < fmean(gaps) < 0.03
 
 
+@pytest.fixture
+def packed_bfloat16(monkeypatch):
+    """Where oneDNN has no bfloat16, its float32 kernel stands in, with the result rounded."""
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return
+    prepare, product = layers.PackedLinear._prepare, layers._product
+
+    def widened_product(*args):
+        return product(
+            *(each.float() if torch.is_tensor(each) and not each.is_mkldnn else each for each in args)
+        ).bfloat16()
+
+    monkeypatch.setattr(layers, "_packable", {})
+    monkeypatch.setattr(layers.PackedLinear, "_prepare", lambda self, weight: prepare(self, weight.float()))
+    monkeypatch.setattr(layers, "_product", widened_product)
+
+
+@pytest.mark.usefixtures("packed_bfloat16")
 @pytest.mark.parametrize(
-    ("name", "is_fused"), [("llama", True), ("qwen3", True), ("window", True), ("soft caps", False)]
+    ("name", "is_fused"),
+    [("llama", True), ("qwen3", True), ("window", True), ("qwen3_moe", True), ("soft caps", False)],
 )
 def test_a_fused_layer_is_as_close_to_float32_as_the_stock_one(tmp_path, monkeypatch, name, is_fused):
     monkeypatch.setattr(layers, "_SLAB_OUTPUTS", 24)
-    path, tokens = build(tmp_path, name, initializer_range=0.15), prompt(40)
+    # Every token meets every expert, so that rounding cannot change a choice.
+    builder = partial(build_family, num_experts=2) if name == "qwen3_moe" else build
+    path, tokens = builder(tmp_path, name, initializer_range=0.15), prompt(40)
     exact = load_model(path, "cpu")
     for weight in exact.parameters():
         weight.data += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
@@ -85,6 +108,7 @@ def test_a_feature_that_bfloat16_would_round_away_still_rules_batching_out(tmp_p
         assert not isinstance(engine.model.runner, BatchedRunner)
 
 
+@pytest.mark.usefixtures("packed_bfloat16")
 def test_an_order_of_summing_that_depends_on_the_rows_is_noticed_in_bfloat16(monkeypatch):
     def multiply(self, rows, *_):
         weight = self._parts[0].to_dense().float()
