@@ -58,15 +58,11 @@ class CommandAgent:
         """Nothing outlasts a rollout."""
 
     def _start(self, problem: Mapping[str, Any], access: Access) -> Child:
-        variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
-        variables.pop("RL_SERVER_TOKEN", None)
-        direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1"]))
-        variables |= {
+        variables = agent_variables() | {
             "OPENAI_BASE_URL": access.base_url,
             "OPENAI_API_BASE": access.base_url,  # LangChain and LiteLLM read this one.
             "OPENAI_API_KEY": access.api_key,
             "OPENAI_MODEL": access.model,
-            **dict.fromkeys(["no_proxy", "NO_PROXY"], direct),
         }
         with tempfile.TemporaryFile() as stdin:
             stdin.write(json.dumps(problem, default=str).encode() + b"\n")
@@ -80,6 +76,14 @@ class CommandAgent:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
             )
+
+
+def agent_variables() -> dict[str, str]:
+    """Our environment without the server's token, and with no proxy on the way to the endpoint."""
+    variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
+    variables.pop("RL_SERVER_TOKEN", None)
+    direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1"]))
+    return variables | dict.fromkeys(["no_proxy", "NO_PROXY"], direct)
 
 
 def become(command: list[str]) -> None:

@@ -202,10 +202,26 @@ class AgentConfig(QAConfig):
 
 class VerifiersArgs(Config):
     env_id: str = Field(min_length=1, description="An installed verifiers environment, or its .py file.")
-    env_args: dict[str, Any] = Field(default_factory=dict, description="Keywords for its load_environment.")
+    env_args: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Keywords for its load_environment. With venv, verifiers' [env] table.",
+    )
     dataset_name: str | None = Field(
         None, min_length=1, description="A buffer of an earlier stage, to train on instead of its own rows."
     )
+    venv: str | None = Field(
+        None, min_length=1, description="A virtual environment with verifiers 0.4. env_id is then a task set."
+    )
+    select: dict[str, Any] = Field(default_factory=dict, description="With venv, verifiers' [select] table.")
+    max_concurrent: int | None = Field(
+        None, ge=1, description="With venv, the most episodes at a time. By default 16."
+    )
+
+    @model_validator(mode="after")
+    def _no_idle_key(self) -> Self:
+        if self.venv is None and (self.select or self.max_concurrent):
+            raise ValueError("select and max_concurrent are for verifiers 0.4, which needs venv")
+        return self
 
 
 class VerifiersConfig(_Common):

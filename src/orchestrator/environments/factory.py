@@ -39,6 +39,10 @@ def build_environment(config: EnvironmentConfig) -> Environment:
         from .qa import QAEnvironment
 
         return QAEnvironment(config.args, environment_name(config))
+    if isinstance(config, VerifiersConfig) and config.args.venv:
+        from .verifiers_agent import VerifiersAgent
+
+        return VerifiersAgent(config.args)
     if isinstance(config, VerifiersConfig):
         from .verifiers_adapter import load_verifiers
 

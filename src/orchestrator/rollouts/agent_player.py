@@ -119,7 +119,7 @@ def _fill(episode: Episode, recorder: Recorder, answer: str | None) -> None:
     episode.completion_ids = final.sampled.completion.token_ids
     episode.turns = len(recorder.calls)
     is_cut = final.reply.finish_reason == "length" or any(call.is_cut_by_run for call in ends)
-    episode.truncated = is_cut or recorder.is_over_limit or recorder.no_room is not None
+    episode.truncated |= is_cut or recorder.is_over_limit or recorder.no_room is not None
 
 
 def _without_secrets(ending: str | Exception | None, access: Access) -> str | Exception | None:
