@@ -15,6 +15,7 @@ from rl.trainer.distributed.fsdp import FSDPCommunicator
 from rl.trainer.distributed.rank import RankInfo
 from rl.trainer.distributed.rendezvous import destroy_process_groups, init_process_groups
 from rl.trainer.trainer import Trainer
+from tests.support.architectures import build_family
 from tests.support.models import build_model
 from tests.support.samples import (
     gradient_of,
@@ -60,6 +61,16 @@ def test_every_architecture_gives_the_cpus_gradient_and_repeats_it(tmp_path, nam
     assert relative_error(found, gradient(folder, make_batch(), "cpu")) < TOLERANCES[dtype]
     assert trainer.inexact_reason is None
     assert torch.equal(gradient(folder, make_batch(), dtype=dtype), found)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "glm4_moe"])
+def test_experts_and_sinks_give_the_cpus_gradient_in_blocks_and_repeat_it(tmp_path, name, dtype):
+    folder = build_family(tmp_path, name, initializer_range=0.05, max_position_embeddings=131072)
+    found = gradient(folder, long_batch(1300), dtype=dtype)
+    # Rounding sends a few tokens to other experts.
+    assert relative_error(found, gradient(folder, long_batch(1300), "cpu")) < 3 * TOLERANCES[dtype]
+    assert torch.equal(gradient(folder, long_batch(1300), dtype=dtype, activation_checkpointing=True), found)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
