@@ -5,6 +5,7 @@ After that, each line in starts or cancels an episode, and each line out is an e
 """
 
 import asyncio
+import copy
 import json
 import os
 import signal
@@ -46,7 +47,9 @@ class Refusal(Exception):
 
 def load(env_id: str, env_args: dict[str, Any]) -> tuple[Any, str]:
     """The environment, and the name of the agent that our model plays."""
-    config = resolve_env_config({**env_args, "taskset": {**env_args.get("taskset", {}), "id": env_id}})
+    # A copy, since their validation writes into it.
+    table = copy.deepcopy(env_args)
+    config = resolve_env_config({**table, "taskset": {**table.get("taskset", {}), "id": env_id}})
     agents = agent_config_fields(config)
     ours = [name for name, agent in agents.items() if agent.client is None]
     if len(ours) != 1:

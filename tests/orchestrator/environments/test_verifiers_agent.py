@@ -58,8 +58,8 @@ def test_what_goes_wrong_in_an_episode_is_no_reward():
         assert len(endless.traces) == 1
         descriptors = worker.num_fds()
         broken, hung = play("grader"), play("hang", timeout=1)
-        assert broken.reward is None and "the grader broke" in broken.error
-        assert hung.reward is None and "more than 1 s" in hung.error
+        assert broken.reward is None and "the grader broke" in broken.error.message
+        assert hung.reward is None and "more than 1 s" in hung.error.message
         wait_for(lambda: not sleepers(), 20)
         assert play("", count=4).reward == 1
         wait_for(lambda: worker.num_fds() <= descriptors, 20)
