@@ -14,10 +14,13 @@ from transformers.pytorch_utils import Conv1D
 
 from .adapter_files import Factors
 
+# Recurrent layers read these in float32. Rounded, they would be off by the same amount at every token.
+_DECAYS = ("A_log", "dt_bias")
+
 
 def round_vectors(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """For a model that runs without autocast, whose every layer must then give `dtype`."""
-    exact = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    exact = (*(getattr(model, "_keep_in_fp32_modules_strict", None) or ()), *_DECAYS)
     for name, weight in model.named_parameters():
         if not any(part in name for part in exact):
             weight.data = weight.data.to(dtype)

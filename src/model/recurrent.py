@@ -7,19 +7,22 @@ functions the same names in every family. They are replaced by ones that follow 
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 CONVOLUTION = "causal_conv1d_fn"
 _PADDING = "create_recurrent_attention_mask"
-_CPU_CHUNK = 32
+NORM_EPSILON = 1e-6
+"""What the delta rule adds to the squared length of a key or a query."""
 
 _Value = TypeVar("_Value")
 
@@ -43,8 +46,8 @@ class Scan:
     terms: Terms
     is_delta: bool
     """The delta rule takes `key @ state` from the value. Keys have length 1, and queries 1 / sqrt(size)."""
-    stock: Callable[[Terms, Tensor | None], tuple[Tensor, Tensor]]
-    """The model's own function, from terms and each row's first state to outputs and last states."""
+    kernel: Callable[[Terms, Tensor | None], tuple[Tensor, Tensor]] | None = None
+    """An optional package's, if it may be used: from terms and first states to outputs and last states."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Convolution:
 
 
 class Route(Protocol):
-    """Knows which token comes before which, in a pass of one row."""
+    """Knows which token comes before which, among those of a pass, row after row."""
 
     def convolve(self, convolution: Convolution) -> Tensor:
         """Returns [token, channel]."""
@@ -88,7 +91,7 @@ without_kernels = partial(_holding, _may_use_kernels, False)
 def reroute(model: nn.Module) -> frozenset[str]:
     """Replace those of the functions that the model's family has, and return their names.
 
-    That holds for the whole process, but outside `following` they compute what they did.
+    That holds for the whole process, but outside `following` they compute the same function.
     """
     found = set()
     for family in {type(module).__module__ for module in model.modules()}:
@@ -103,16 +106,26 @@ def reroute(model: nn.Module) -> frozenset[str]:
 
 class _Rerouted:
     def __init__(self, stock: Callable[..., Any], routed: Callable[..., Any]) -> None:
-        self._stock, self._plain, self._routed = stock, inspect.unwrap(stock), routed
+        self._stock, self._routed = stock, routed
+        if isinstance(stock, nn.Module):  # The `kernels` package, if it is installed, wraps the function so.
+            stock = inspect.getclosurevars(stock.forward).nonlocals.get("func", stock)
+        self._plain = inspect.unwrap(stock)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        is_plain = not _may_use_kernels.get() or any(
-            isinstance(each, Tensor) and each.is_cpu for each in args
-        )
-        stock = self._plain if is_plain else self._stock
+        stock = self._stock if _suits_kernels(args) else self._plain
         if (route := _route.get()) is None:
             return stock(*args, **options)
         return self._routed(route, stock, *args, **options)
+
+
+def _suits_kernels(args: Sequence[object]) -> bool:
+    """Not while torch is to repeat its bits: the packages tune themselves by timing, and let sums race."""
+    is_on_cpu = any(isinstance(each, Tensor) and each.is_cpu for each in args)
+    return _may_use_kernels.get() and not is_on_cpu and not torch.are_deterministic_algorithms_enabled()
+
+
+def _has_kernels(package: str, inputs: Tensor) -> bool:
+    return _suits_kernels([inputs]) and find_spec(package) is not None
 
 
 def _convolve(
@@ -131,8 +144,8 @@ def _convolve(
     def on_rows(rows: Tensor) -> Tensor:
         return stock(rows.T[None], weight, bias, activation=activation).squeeze(0).T
 
-    rows = inputs.squeeze(0).T
-    return route.convolve(Convolution(rows, weight, bias, activation is not None, on_rows)).T[None]
+    convolution = Convolution(inputs.mT.flatten(0, 1), weight, bias, activation is not None, on_rows)
+    return route.convolve(convolution).unflatten(0, (len(inputs), -1)).mT
 
 
 def _delta_rule(
@@ -152,10 +165,11 @@ def _delta_rule(
     def resume(terms: Terms, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return stock(
             *terms[:3], g=terms.log_decay, beta=terms.rate, initial_state=state, output_final_state=True,
-            use_qk_l2norm_in_kernel=True, **({"chunk_size": _CPU_CHUNK} if query.is_cpu else {}),
+            use_qk_l2norm_in_kernel=True,
         )  # fmt: skip
 
-    return route.scan(Scan(Terms(query, key, value, g, beta), True, resume))[None].to(value.dtype), None
+    scan = Scan(Terms(query, key, value, g, beta), True, resume if _has_kernels("fla", value) else None)
+    return route.scan(scan).view(value.shape).to(value.dtype), None
 
 
 def _mamba2(
@@ -178,11 +192,12 @@ def _mamba2(
     def resume(terms: Terms, state: Tensor | None) -> tuple[Tensor, Tensor]:
         return stock(
             terms.value, terms.rate, decay, terms.key, terms.query, initial_states=state,
-            chunk_size=_CPU_CHUNK if value.is_cpu else chunk_size, return_final_states=True,
+            chunk_size=chunk_size, return_final_states=True,
         )  # fmt: skip
 
     rate = F.softplus(step.float() + dt_bias).clamp(*dt_limit)
-    scanned = route.scan(Scan(Terms(query, key, value, rate * decay, rate), False, resume))
+    kernel = resume if _has_kernels("mamba_ssm", value) else None
+    scanned = route.scan(Scan(Terms(query, key, value, rate * decay, rate), False, kernel)).view(value.shape)
     skip: Tensor = options["D"]
     return scanned + skip[:, None].float() * value
 
@@ -191,6 +206,6 @@ _ROUTED: dict[str, Callable[..., Any]] = {
     CONVOLUTION: _convolve,
     "torch_chunk_gated_delta_rule": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
-    # A route's row has no padding, and to look for some would wait for the device.
+    # Padding comes last, if at all, where it changes nothing. To look for it would wait for the device.
     _PADDING: lambda *_, **__: None,
 }

@@ -32,6 +32,8 @@ class Scorer:
     """Then every call of the model is a collective, and no layout may take more calls than another."""
     strand_nodes: int = STRAND_NODES
     """The shortest stretch of a tree that recurrent layers share among its branches."""
+    routes_rows: bool = False
+    """Whether recurrent layers take plain rows by our route too, which a probe must have allowed."""
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Scorer":
@@ -50,8 +52,8 @@ class Scorer:
             return self._states(layout).float()
 
     def _states(self, layout: Layout) -> Tensor:
-        inputs = self._inputs(layout)
-        route = TreeRoute(layout, self.model.device, self.strand_nodes) if isinstance(layout, Tree) else None
+        inputs, is_routed = self._inputs(layout), self.routes_rows or isinstance(layout, Tree)
+        route = TreeRoute(layout, self.model.device, self.strand_nodes) if is_routed else None
         with following(route):
             return self._run(inputs)
 

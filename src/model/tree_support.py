@@ -54,13 +54,13 @@ def why_no_tree(model: PreTrainedModel) -> str:
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:
-    if has_unknown_recurrence(model):
+    if _has_unknown_recurrence(model):
         return "it has a kind of recurrent layer that cannot branch"
     has_alibi = getattr(model.config.get_text_config(), "alibi", False)
     return "its ALiBi biases follow a token's place in the row" if has_alibi else None
 
 
-def has_unknown_recurrence(model: PreTrainedModel) -> bool:
+def _has_unknown_recurrence(model: PreTrainedModel) -> bool:
     """In a model that is new, too little may leak through such a layer for a probe to see."""
     functions = reroute(model)
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _MASKED_LAYERS
@@ -80,7 +80,7 @@ def takes_blocks(scorer: Scorer) -> bool:
 def _probe(scorer: Scorer) -> bool:
     def states(layout: Layout) -> torch.Tensor:
         with without_kernels():
-            found = replace(scorer, strand_nodes=1).states(layout)
+            found = replace(scorer, strand_nodes=1, routes_rows=False).states(layout)
         return found[[node for path in layout.paths for node in path]]
 
     try:

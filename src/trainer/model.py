@@ -66,6 +66,7 @@ class TrainedModel:
             scorer, nodes = Scorer.of(self.language_model), BLOCK_NODES[self._device.type]
             fuse_sinks(scorer)
             self.largest_tree = largest_tree(scorer)
+            scorer = replace(scorer, routes_rows=self.largest_tree > 0)
             if min(self.largest_tree, config.pass_tokens) > nodes and takes_blocks(scorer):
                 scorer = replace(scorer, block_nodes=nodes)
         self.reference = self._keep_reference(scorer) if needs_reference else None

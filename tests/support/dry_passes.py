@@ -20,7 +20,8 @@ from tests.support.interpreter import Recording
 
 _MATRIX = ("grid", "INPUTS", "OUTPUTS", "PAIRS_A_ROW")
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-# Name: architecture, layers, vocabulary, and the sizes above. Those of the experts are the configs' defaults.
+# Name: architecture, layers, vocabulary, and the sizes above.
+# Those of experts and of recurrent layers are the configs' defaults.
 MODELS = {
     "Llama 3.1 8B": ("llama", 32, 128256, 4096, 14336, 32, 8, 128),
     "Qwen2.5 0.5B": ("qwen2", 24, 151936, 896, 4864, 14, 2, 64),
@@ -30,6 +31,8 @@ MODELS = {
     "Qwen3 30B-A3B": ("qwen3_moe", 48, 151936, 2048, 6144, 32, 4, 128),
     "gpt-oss-120b": ("gpt_oss", 36, 201088, 2880, 2880, 64, 8, 64),
     "GLM-4.5-Air": ("glm4_moe", 46, 151552, 4096, 10944, 96, 8, 128),
+    "Qwen3.5 4B": ("qwen3_5_text", 32, 248320, 2560, 9216, 16, 4, 256),
+    "Bamba 9B": ("bamba", 32, 128256, 4096, 14336, 32, 8, 128),
 }
 
 
@@ -61,15 +64,16 @@ def decoding(lengths):
 @torch.inference_mode()
 def captured_calls(model, nodes):
     """The device calls in the graph that a `GraphModel` would replay for these tokens."""
-    recordings = [Recording(), Recording()]
+    recordings = []
 
     def run(rows, work, is_trial):
+        recordings[:] = Recording(), Recording()
         for recording in recordings:
             with recording:
                 work()
 
     with mock.patch.object(graph_model, "Graphs", lambda: mock.Mock(run=run)):
-        model.run(model.new_store(4096), nodes, [], range(min(len(nodes), 128)))
+        model.run(model.new_store(4096, 256), nodes, [], range(min(len(nodes), 128)))
     return recordings[1].calls
 
 

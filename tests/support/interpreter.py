@@ -15,7 +15,7 @@ from rl.server.engine.cuda import kernels, model, recurrent_kernels
 KERNELS = (
     *(kernels.product, kernels.norm, kernels.write_cache, kernels.attention),
     *(kernels.group_pairs, kernels.expert_product, kernels.mix_pairs),
-    *(recurrent_kernels.convolution, recurrent_kernels.scan, recurrent_kernels.mean),
+    *(recurrent_kernels.convolution, recurrent_kernels.scan, recurrent_kernels.gated_norm),
 )
 
 

@@ -1,4 +1,4 @@
-"""Recurrent layers over a prefix tree, by the model's own functions, and so by its GPU kernels if it has any.
+"""Recurrent layers over a prefix tree, or over plain rows, which are a tree without forks.
 
 The tree is cut into strands at its forks. Each starts from the last state of the one above it, so autograd
 adds up the gradients of a fork's branches.
@@ -6,7 +6,7 @@ adds up the gradients of a fork's branches.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, pairwise
 
 import torch
@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..recurrent import Convolution, Scan, Terms
-from ..tree import Tree
+from ..tree import Layout, Tree
+from .chunked_scan import CHUNK_TOKENS, scan_in_chunks
 
 STRAND_NODES = 32
 """A shorter stretch between forks is scanned again for each branch, which costs less than a state."""
@@ -57,8 +58,13 @@ class _Gathering:
 class TreeRoute:
     """It plans at its first use, so it costs nothing in a model without recurrent layers."""
 
-    def __init__(self, tree: Tree, device: torch.device, strand_nodes: int) -> None:
-        self._tree, self._device, self._strand_nodes = tree, device, strand_nodes
+    def __init__(self, layout: Layout, device: torch.device, strand_nodes: int) -> None:
+        self._device, self._strand_nodes = device, strand_nodes
+        if isinstance(layout, Tree):
+            self._depths, self._ends = layout.depths, layout.subtree_ends
+        else:
+            nodes, width = torch.arange(layout.input_ids.numel()), layout.input_ids.shape[1]
+            self._depths, self._ends = nodes % width, nodes - nodes % width + width
         self._with_ancestors: dict[int, _Gathering] = {}
 
     def convolve(self, convolution: Convolution) -> Tensor:
@@ -71,17 +77,15 @@ class TreeRoute:
 
     def scan(self, scan: Scan) -> Tensor:
         order = self._padded
-        gathered = [term.squeeze(0).index_select(0, order.nodes) for term in scan.terms]
+        gathered = [term.flatten(0, 1).index_select(0, order.nodes) for term in scan.terms]
         gathered[3:] = [numbers * order.is_node for numbers in gathered[3:]]
-        sizes = [len(call) * len(call[0].nodes) for call in self._calls]
+        sizes = [len(call) * self._width(call) for call in self._calls]
         states: dict[_Strand | None, Tensor] = {}
-        outputs = []
+        outputs, run = [], scan.kernel or partial(scan_in_chunks, is_delta=scan.is_delta)
         for call, *parts in zip(self._calls, *(term.split(sizes) for term in gathered), strict=True):
             first = torch.stack([states[strand.above] for strand in call]) if call[0].level else None
             with torch.autocast(self._device.type, enabled=False):  # States add up in float32.
-                output, last = scan.stock(
-                    Terms(*(part.unflatten(0, (len(call), -1)) for part in parts)), first
-                )
+                output, last = run(Terms(*(part.unflatten(0, (len(call), -1)) for part in parts)), first)
             states.update(zip(call, last.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, order.places)
@@ -89,7 +93,7 @@ class TreeRoute:
     def _lead_in(self, reach: int) -> Iterator[int]:
         """Every node, and before each branch the `reach` nodes above it."""
         path: list[int] = []
-        for node, depth in enumerate(self._tree.depths.tolist()):
+        for node, depth in enumerate(self._depths.tolist()):
             if depth < len(path):
                 del path[depth:]
                 yield from [_NO_NODE] * (reach - depth) + path[max(depth - reach, 0) :]
@@ -109,16 +113,20 @@ class TreeRoute:
                 calls[-1].append(strand)
         return calls
 
+    def _width(self, call: list[_Strand]) -> int:
+        longest, chunk = len(call[0].nodes), CHUNK_TOKENS[self._device.type]
+        return longest if longest < chunk else longest + -longest % chunk
+
     @cached_property
     def _padded(self) -> _Gathering:
         order = []
         for call in self._calls:
             for strand in call:
-                order += strand.nodes + [_NO_NODE] * (len(call[0].nodes) - len(strand.nodes))
+                order += strand.nodes + [_NO_NODE] * (self._width(call) - len(strand.nodes))
         return _Gathering.of(order, self._device)
 
     def _strands(self) -> Iterator[_Strand]:
-        ends = self._tree.subtree_ends
+        ends = self._ends
         # An only child comes right after its parent, and their subtrees end together.
         starts = F.pad(ends, (1, 1)).diff().nonzero()[:, 0].tolist()
         forks = [_Fork(len(ends), None, [])]

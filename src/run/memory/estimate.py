@@ -7,13 +7,15 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from ...model.kernels import logprobs, rounded_head
+from ...model.kernels.chunked_scan import CHUNK_TOKENS
 from ...server.engine.prefixes import BLOCK_SIZE
+from ...server.engine.states import slots_for
 from ...trainer.batching.packing import ample_nodes
 from ..config import RunConfig
 from ..ranks import count_workers
 from ..serving import vllm_shares_gpus
 from .machine import GIB, HOST, Machine
-from .shape import ModelShape
+from .shape import ModelShape, ScanShape
 
 _BYTES = {"float32": 4, "bfloat16": 2}
 _PROCESS = 450 << 20
@@ -106,7 +108,11 @@ def longest_rollout(config: RunConfig, shape: ModelShape) -> int:
 
 def cache_bytes(config: RunConfig, shape: ModelShape, *, sequences: int, length: int) -> int:
     tokens = sequences * -(-length // BLOCK_SIZE) * BLOCK_SIZE
-    return tokens * shape.keys_and_values * _server_bytes(config)
+    blocks = tokens * shape.keys_and_values * _server_bytes(config)
+    state = 4 * shape.recurrent_state
+    # The server gives up to half of its cache to states, whether or not these sequences need so many.
+    taken = min(blocks, slots_for(config.inference.max_sequences) * state)
+    return blocks + max(slots_for(sequences) * state, taken)
 
 
 def sequences_at_once(config: RunConfig) -> int:
@@ -158,7 +164,13 @@ def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) 
 def kept_bytes(shape: ModelShape, kind: str, dtype: str, *, is_adapted: bool) -> float:
     """What all layers keep of one token for the backward pass."""
     of_experts = shape.expert_activations * _BYTES[dtype] * _KEPT_OF_EXPERTS[is_adapted]
-    return shape.activations * _KEPT_BYTES[kind][dtype][is_adapted] + of_experts
+    of_scans = 4 * sum(each.heads * _kept_of_head(each, CHUNK_TOKENS[kind]) for each in shape.scans)
+    return shape.activations * _KEPT_BYTES[kind][dtype][is_adapted] + of_experts + of_scans
+
+
+def _kept_of_head(scan: ScanShape, chunk: int) -> float:
+    """A token's vectors, its rows of a chunk's squares, and its share of the chunk's first state."""
+    return 3 * scan.key + 8 * scan.value + 7 * chunk + 2 * scan.key * scan.value / chunk
 
 
 def _largest_pass(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> int:

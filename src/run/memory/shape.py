@@ -15,6 +15,16 @@ from ...model.blocks import find_blocks
 from ...model.experts import Experts, find_experts
 from ...model.loading import empty_model
 
+# What a delta rule's layer and a Mamba2 layer call their heads, and the sizes of a key and of a value.
+_SCAN_SIZES = (("num_v_heads", "head_k_dim", "head_v_dim"), ("num_heads", "ssm_state_size", "head_dim"))
+
+
+@dataclass(frozen=True)
+class ScanShape:
+    heads: int
+    key: int
+    value: int
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -36,6 +46,9 @@ class ModelShape:
     """The same for the experts that it meets."""
     keys_and_values: int
     """For one token."""
+    scans: tuple[ScanShape, ...]
+    recurrent_state: int
+    """For one sequence."""
     linear_layers: Mapping[str, int]
     """The inputs and outputs of each layer that can be adapted."""
 
@@ -48,6 +61,13 @@ class ModelShape:
             blocks = find_blocks(model, "")
         vocabulary, width = model.get_input_embeddings().get_parameter("weight").shape
         experts = find_experts(model)
+        scans = tuple(
+            ScanShape(*(getattr(module, name) for name in names))
+            for module in model.modules()
+            for names in _SCAN_SIZES
+            if all(hasattr(module, name) for name in names)
+        )
+        windows = [each.weight[..., 1:].numel() for each in model.modules() if isinstance(each, nn.Conv1d)]
         return cls(
             parameters=_count(model),
             expert_parameters=sum(_count(each.module) for each in experts),
@@ -60,6 +80,8 @@ class ModelShape:
             activations=sum(map(_activations, blocks)),
             expert_activations=sum(_expert_activations(each, config) for each in experts),
             keys_and_values=_keys_and_values(config, width),
+            scans=scans,
+            recurrent_state=sum(windows) + sum(each.heads * each.key * each.value for each in scans),
             linear_layers={
                 name: sum(module.get_parameter("weight").shape)
                 for name, module in model.named_modules()
@@ -95,7 +117,7 @@ def _keys_and_values(config: Any, width: int) -> int:
     return sum(
         _of_one_layer(config.per_layer_config[at] if differs else config, width)
         for at, kind in enumerate(kinds)
-        if kind.endswith("attention") and kind != "linear_attention"
+        if kind.endswith(("attention", "hybrid")) and kind != "linear_attention"
     )
 
 

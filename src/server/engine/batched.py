@@ -72,15 +72,12 @@ class BlockModel:
         attention, route = Pass(store, nodes, forks, self._device), StatePass(store, strands, self._device)
         return self._forward(attention, route, tokens, positions, rows)[: len(wanted)]
 
-    def _invariant_calls(self) -> InvariantCalls:
-        return InvariantCalls()
-
     def _forward(
         self, attention: Attention, route: Route | None, tokens: Tensor, positions: Tensor, wanted: Tensor
     ) -> Tensor:
         reset = current_pass.set(attention)
         try:
-            with following(route), self._invariant_calls() if self.is_recurrent else nullcontext():
+            with following(route), InvariantCalls() if self.is_recurrent else nullcontext():
                 logits: Tensor = self._model(
                     input_ids=tokens[None],
                     position_ids=positions[None],

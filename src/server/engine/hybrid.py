@@ -43,7 +43,7 @@ class HybridRunner(BatchedRunner):
         self._demand = demand = _Demand()
         for rank, context in enumerate(contexts):
             for node in (self._tips.get(context), self._reached.get(context)):
-                if node is not None and node in self._states and node.position + 1 < len(context.tokens):
+                if node is not None and node in self._states and not _is_last(node, context):
                     demand.ranks.setdefault(node, rank)
                     demand.next_tokens.setdefault(node, set()).add(context.tokens[node.position + 1])
                     break
@@ -62,15 +62,18 @@ class HybridRunner(BatchedRunner):
     def _advance(self, context: Context, rank: int, plan: Schedule, later: list[Context]) -> bool:
         """Plan what the context can do in this pass. False if the pass or the cache filled up first."""
         start, *known = self._path(context, plan)
-        self._reached[context] = start
-        if start in plan.rows:
+        self._reached[context], first = start, len(plan.nodes)
+        if start in plan.rows and (start is not plan.nodes[-1] or _is_last(start, context)):
             # An earlier sequence computes these tokens. From where they part, this one goes on next time.
             self._save(start, plan)
-        elif not self._add_strand(context, rank, known, plan, later):
+        elif self._add_strand(context, rank, known, plan, later):
+            self._save_for_others(context, len(known), plan.nodes[first:], plan)
+            self._reached[context] = plan.nodes[-1]
+        else:
             return False
-        if self._reached[context].position + 1 == len(context.tokens):
+        if is_whole := _is_last(self._reached[context], context):
             plan.waiting.setdefault(self._reached[context], []).append(context)
-        return True
+        return is_whole or len(plan.nodes) == first
 
     def _path(self, context: Context, plan: Schedule) -> list[Node]:
         """The nodes up to the context's tip, from the last one that it can start from or wait for."""
@@ -78,7 +81,7 @@ class HybridRunner(BatchedRunner):
         path: list[Node] = []
         for node in (tip, self._reached.get(context, root), root):
             while True:
-                if node in plan.rows or (node in self._states and node.position + 1 < len(tokens)):
+                if node in plan.rows or (node in self._states and not _is_last(node, context)):
                     path = [node]
                 elif path:
                     path.append(node)
@@ -92,31 +95,40 @@ class HybridRunner(BatchedRunner):
     def _add_strand(
         self, context: Context, rank: int, known: list[Node], plan: Schedule, later: list[Context]
     ) -> bool:
+        """Or lengthen the last one, if the context goes on from its end. False if no token has room."""
         states, demand, start = self._states, self._demand, self._reached[context]
-        # One token early, so that a late member of the group can have the prompt's logits too.
-        prompt_end = context.prompt_length - 2
-        if start.position == prompt_end:
+        if start.position == _prompt_end(context) and start not in plan.rows:
             states.keep(start)
         others = demand.next_tokens.get(start, set()) - {context.tokens[start.position + 1]}
-        is_in_place = not others and states.may_overwrite(start)
-        first, source = len(plan.rows), states.read(start)
+        is_in_place = start in plan.rows or (not others and states.may_overwrite(start))
+        first, source = len(plan.nodes), states.read(start)
         if not (is_in_place or states.has_room(demand.ranks, rank)):
             return False
         for node in takewhile(lambda _: not plan.full, known):
             plan.add(node)
-        is_whole = len(plan.rows) == first + len(known) and self._extend(context, plan, later)
-        if not (nodes := plan.nodes[first:]):
+        if len(plan.nodes) == first + len(known):
+            self._extend(context, plan, later)
+        if len(plan.nodes) == first:
             return False
-        target = states.take(start) if is_in_place else states.take_any(demand.ranks)
-        states.put(nodes[-1], target)
-        plan.strands.append(Strand(first, len(nodes), source, {len(nodes) - 1: target}))
-        self._reached[context] = nodes[-1]
+        if start not in plan.rows:
+            plan.strands.append(Strand(first, 0, source))
+        strand, target = (
+            plan.strands[-1],
+            states.take(start) if is_in_place else states.take_any(demand.ranks),
+        )
+        strand.saves.pop(strand.length - 1, None)
+        strand.length = len(plan.nodes) - strand.start
+        strand.saves[strand.length - 1] = target
+        states.put(plan.nodes[-1], target)
         self._left.append(start)
-        if start.position < prompt_end < nodes[-1].position:
-            self._save(nodes[prompt_end - start.position - 1], plan)
-        if _SHORT_REPLAY < len(known) < len(nodes):
-            self._save(known[-1], plan)
-        return is_whole
+        return True
+
+    def _save_for_others(self, context: Context, replayed: int, added: list[Node], plan: Schedule) -> None:
+        """At the prompt's end, and where the context leaves the tokens that the tree had."""
+        if 0 <= (place := _prompt_end(context) - added[0].position) < len(added):
+            self._save(added[place], plan)
+        if _SHORT_REPLAY < replayed < len(added):
+            self._save(added[replayed - 1], plan)
 
     def _save(self, node: Node, plan: Schedule) -> None:
         """Keep the state after a token of the pass, if there is room that no open sequence needs."""
@@ -126,3 +138,12 @@ class HybridRunner(BatchedRunner):
             strand.saves[row - strand.start] = slot
             self._states.put(node, slot)
             self._states.keep(node)
+
+
+def _is_last(node: Node, context: Context) -> bool:
+    return node.position + 1 == len(context.tokens)
+
+
+def _prompt_end(context: Context) -> int:
+    """One token early, so that a late member of the group can have the prompt's logits too."""
+    return context.prompt_length - 2

@@ -17,13 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...model.recurrent import Convolution, Scan
+from ...model.recurrent import NORM_EPSILON, Convolution, Scan
 from .attention import BlockStore
 from .layers import in_tiles, in_whole_vectors
 from .states import Strand
 
-NORM_EPSILON = 1e-6
-"""What the delta rule adds to a key's squared length."""
 _CPU_TEAM_BYTES = 1 << 20  # Of states that step together, so that they stay in the processor's cache.
 _ELEMENTWISE = {torch.sigmoid, Tensor.sigmoid, torch.exp, Tensor.exp, F.silu, F.softplus}
 
@@ -41,13 +39,9 @@ class InvariantCalls(TorchFunctionMode):
         options = kwargs or {}
         if func in _ELEMENTWISE and args[0].is_cpu:
             return in_whole_vectors(lambda inputs: func(inputs, *args[1:], **options), args[0])
-        if func is Tensor.mean and args[1:] == (-1,) and options == {"keepdim": True}:
-            return self.mean(args[0])
+        if func is Tensor.mean and args[1:] == (-1,) and options == {"keepdim": True} and not args[0].is_cpu:
+            return in_tiles(partial(torch.mean, dim=-1, keepdim=True), args[0])
         return func(*args, **options)
-
-    def mean(self, inputs: Tensor) -> Tensor:
-        mean = partial(torch.mean, dim=-1, keepdim=True)
-        return mean(inputs) if inputs.is_cpu else in_tiles(mean, inputs)
 
 
 @dataclass(frozen=True)

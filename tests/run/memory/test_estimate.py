@@ -12,7 +12,7 @@ from rl.run.memory.estimate import estimate, kept_bytes
 from rl.run.memory.machine import GIB, Machine, _host_memory
 from rl.run.memory.shape import ModelShape
 from rl.run.resume.choices import choices_in
-from tests.support.architectures import build_family
+from tests.support.architectures import build_family, build_hybrid
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.published import h100s, in_bfloat16
 from tests.support.samples import make_trainer
@@ -70,6 +70,28 @@ def test_the_estimate_has_what_experts_keep_for_the_backward_pass(tmp_path, name
         return torch.tensor([40 * estimated, sum(each.nbytes for each in kept.values())])
 
     estimated, kept = estimated_and_kept(3) - estimated_and_kept(2)
+    assert 0.8 < estimated / kept < 1.2
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "sizes"),
+    [
+        ("delta rule", "linear_num_value_heads", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("mamba2", "mamba_num_heads", {"ssm_state_size": 128, "mamba_head_dim": 64}),
+    ],
+)
+def test_the_estimate_has_what_a_scan_keeps_for_the_backward_pass(tmp_path, kind, count, sizes):
+    """By what four more heads of a real model's size add."""
+
+    def estimated_and_kept(heads):
+        folder, kept = build_hybrid(tmp_path / str(heads), kind, **sizes, **{count: heads}), {}
+        scorer = make_trainer(folder)._trained.scorer
+        with saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda each: each):
+            scorer.states(build_rows([tuple(range(256))]))
+        estimated = kept_bytes(ModelShape.read(folder), "cpu", "float32", is_adapted=False)
+        return torch.tensor([256 * estimated, sum(each.nbytes for each in kept.values())])
+
+    estimated, kept = estimated_and_kept(8) - estimated_and_kept(4)
     assert 0.8 < estimated / kept < 1.2
 
 

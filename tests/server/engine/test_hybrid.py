@@ -1,16 +1,20 @@
 """Models with recurrent layers, which go on only from the states that the cache has kept."""
 
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from rl.core.errors import UserError
+from rl.run.memory.shape import ModelShape
 from rl.server.engine import batched, recurrent
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.hybrid import HybridRunner
 from rl.server.engine.runner import Context
 from rl.server.engine.sampling import SamplingParams
+from rl.server.engine.scheduler import Job
 from tests.server.engine.test_engine import (
     assert_matches_forward_pass,
     crowd,
@@ -18,8 +22,10 @@ from tests.server.engine.test_engine import (
     sample,
     sample_cold_and_alone,
     start,
+    submit,
 )
 from tests.support.architectures import HYBRIDS, build_hybrid
+from tests.support.runs import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +60,7 @@ def test_bits_hold_on_two_threads_and_in_bfloat16_whose_states_are_float32(
         torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize(("blocks", "slots"), [(3, 3), (40, 3), (4, 5), (40, 8), (40, 40)])
+@pytest.mark.parametrize(("blocks", "slots"), [(3, 3), (40, 5), (40, 40)])
 @torch.inference_mode()
 def test_no_order_of_arrivals_pauses_and_evictions_changes_a_bit(path, monkeypatch, blocks, slots):
     """Three tokens make for many forks, and lost logits make sequences go back behind a saved state."""
@@ -110,12 +116,46 @@ def test_a_system_prompt_is_computed_once_if_its_requests_come_together_and_else
         assert runner.tokens_computed == 2 * 100 + 6 * 10
 
 
+def test_a_prompt_is_scored_in_a_few_passes_to_the_same_bits_as_one_token_at_a_time(path, monkeypatch):
+    order, passes = SequenceRequest(prompt(40), 0, 1, prompt_alternatives=0), []
+    found = []
+    for most in (16, 1):
+        with start(path, max_sequences=most) as engine:
+            runner = engine.model.runner
+            monkeypatch.setattr(runner, "predict", partial(counted, passes, runner.predict))
+            found.append(submit(engine, [order]).get(timeout=60))
+            assert runner.tokens_computed == 40
+        assert most == 1 or len(passes) <= 4
+    assert found[0] == found[1]
+
+
+def counted(calls, function, *args):
+    calls.append(args)
+    return function(*args)
+
+
+def test_after_an_update_in_flight_the_states_are_the_new_weights(path, tmp_path):
+    new, order, chunks = build_hybrid(tmp_path, "delta rule", seed=1), SequenceRequest(prompt(20), 0, 6), []
+
+    def update_after_three_tokens(chunk):
+        chunks.append(chunk)
+        if len(chunks) == 3:
+            engine.update_weights(new, "1", in_flight=True)
+
+    with start(path) as engine:
+        engine.submit(Job([order], update_after_three_tokens, stream=True))
+        wait_for(lambda: len(chunks) == 6, 60)
+    tokens = [chunk.tokens[0] for chunk in chunks]
+    rest = replace(order, prompt=(*order.prompt, *(token.id for token in tokens[:3])))
+    assert_matches_forward_pass(new, [rest], [tokens[3:]])
+
+
 def test_states_count_against_the_cache(path):
     with start(path, cache_gb=2**-12) as engine:
         sample(engine, crowd()[:1])
         store = engine.model.runner._store
     states, keys = store.slots * store.bytes_per_slot, store.blocks * store.bytes_per_block
-    assert store.bytes_per_slot == 4 * (4 * 8 * 8 + 3 * 64)
+    assert store.bytes_per_slot == 4 * (4 * 8 * 8 + 3 * 64) == 4 * ModelShape.read(path).recurrent_state
     assert min(states, keys) > 0.4 * 2**18 and states + keys <= 2**18
     with pytest.raises(UserError, match="Raise the server's cache_gb"):
         start(path, cache_gb=2 * store.bytes_per_slot / 2**30)

@@ -21,7 +21,7 @@ from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
 from rl.trainer.errors import StepCancelled
 from rl.trainer.handover import HandOver
-from tests.support.architectures import build_family
+from tests.support.architectures import build_family, build_hybrid
 from tests.support.models import build_model, build_tokenizer
 from tests.support.samples import (
     SetAfter,
@@ -161,6 +161,16 @@ def test_sharded_experts_train_in_bfloat16_as_whole_ones_do(make_leader, tmp_pat
         assert 2 * len(own_rows(stack)) == len(whole)
         if whole.requires_grad:
             assert relative_error(own_rows(stack.grad), whole.grad.chunk(2)[0]) < 0.03
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("delta rule", None), ("mamba2", {"rank": 2})])
+def test_a_hybrid_trains_alike_on_trees_whose_layers_are_computed_again(make_leader, tmp_path, kind, lora):
+    model = build_hybrid(tmp_path / "model", kind)
+    config = {"optim": SGD, "lora": lora, "activation_checkpointing": True}
+    leader, alone = make_leader(model, **config), make_trainer(model, **config)
+    assert leader._passes.packer.largest_tree
+    forked = [make_sample(make_trace(range(40), (first, 8)), advantage=first - 1.5) for first in range(5)]
+    assert_alike(leader, alone, [batch(0) + forked], tmp_path)
 
 
 @pytest.mark.parametrize("slot", [None, 0], ids=["file", "memory"])

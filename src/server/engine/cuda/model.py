@@ -16,13 +16,12 @@ from ..attention import BlockStore
 from ..batched import BlockModel
 from ..layers import Linear
 from ..prefixes import BLOCK_SIZE, Fork, Node
-from ..recurrent import InvariantCalls
 from ..states import ZERO_SLOT, Strand
 from .attention import AttentionTrial, PagedPass, PagedStore
 from .experts import use_expert_kernels
 from .layers import KernelLinear, use_kernels
 from .layout import PassLayout, pack
-from .recurrent import KernelCalls, KernelRoute
+from .recurrent import KernelRoute, fuse_gated_norms
 
 # Multiples of 16, so that every size has the same alignment, for which Triton compiles the same code.
 _PASS_ROWS = (16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
@@ -87,13 +86,11 @@ class GraphModel(BlockModel):
 
     def _swap_layers(self, model: PreTrainedModel) -> dict[str, Linear]:
         use_expert_kernels(model)
+        fuse_gated_norms(model)
         return use_kernels(model)
 
     def new_store(self, blocks: int, slots: int = 0) -> BlockStore:
         return _GraphStore(blocks, slots)
-
-    def _invariant_calls(self) -> InvariantCalls:
-        return KernelCalls()
 
     def is_full(self, tokens: int, keys: int) -> bool:
         return tokens >= _PASS_ROWS[-1] or keys >= _PASS_KEYS

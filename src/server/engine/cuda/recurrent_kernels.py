@@ -77,8 +77,20 @@ def scan(
 
 
 @triton.jit(do_not_specialize=["row_count"])
-def mean(output, inputs, row_count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    inside = (rows[:, None] < row_count) & (columns < WIDTH)
-    numbers = tl.load(inputs + rows[:, None] * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(output + rows, tl.sum(numbers, 1) / WIDTH, rows < row_count)
+def gated_norm(
+    output, inputs, gate, weight, row_count, gate_stride, epsilon,
+    GATE_FIRST: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """RMSNorm, with a product by `silu(gate)` before or after it. A row is one of a token's `GROUPS`."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside, features = (rows < row_count) & (columns < WIDTH), rows % GROUPS * WIDTH + columns
+    states = tl.load(inputs + rows * WIDTH + columns, inside, 0.0).to(tl.float32)
+    gates = tl.load(gate + rows // GROUPS * gate_stride + features, inside, 0.0).to(tl.float32)
+    gated = states * gates * tl.sigmoid(gates)
+    if GATE_FIRST:
+        states = gated
+    gated *= tl.rsqrt(tl.sum(states * states, 1) / WIDTH + epsilon)[:, None]
+    gated *= tl.load(weight + features, inside, 0.0).to(tl.float32)
+    tl.store(output + rows * WIDTH + columns, gated, inside)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from rl.model.loading import load_model
 from rl.model.recurrent import Convolution, Scan, Terms
 from rl.server.engine.attention import BlockStore
 from rl.server.engine.cuda import recurrent
@@ -44,12 +45,25 @@ def test_the_kernels_agree_with_torch_on_ragged_sizes_with_forks_and_states_in_p
         terms = Terms(query, key, numbers(1, 5, 4, 7), -numbers(1, 5, 4).abs(), numbers(1, 5, 4).sigmoid())
         convolution, scan = (
             Convolution(numbers(5, 30)[:, :21], weight, bias, True, None),
-            Scan(terms, is_delta, None),
+            Scan(terms, is_delta),
         )
         layout = PassLayout.over(pack([], [], [], 16, strands).to(device), 16)
         found, expected = recurrent.KernelRoute(stores[0], layout), StatePass(stores[1], strands, device)
         torch.testing.assert_close(found.convolve(convolution), expected.convolve(convolution))
         torch.testing.assert_close(found.scan(scan), expected.scan(scan))
+
+
+@pytest.mark.parametrize("kind", ["delta rule", "mamba2"])
+@torch.no_grad()
+def test_a_gated_norm_is_one_kernel_that_computes_what_the_familys_class_does(tmp_path, device, kind):
+    model = load_model(build_hybrid(tmp_path, kind), device)
+    [norm] = [each for each in model.modules() if type(each).__name__.endswith("NormGated")]
+    numbers = torch.randn(1, 5, 3 * len(norm.weight), generator=torch.Generator().manual_seed(0))
+    states, gate, _ = numbers.to(device).chunk(3, dim=-1)
+    expected = norm(states, gate)
+    recurrent.fuse_gated_norms(model)
+    assert "forward" in vars(norm)
+    torch.testing.assert_close(norm(states, gate), expected)
 
 
 def test_a_hybrid_is_right_and_a_capture_moves_no_state_on_twice(tmp_path):
