@@ -23,7 +23,16 @@ from .adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weig
 from .experts import is_experts
 from .loading import load_model, towers_of
 from .precision import adapted
-from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_PIN, ModelSource, adapter_base, base_pin, is_adapter
+from .source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BASE_PIN,
+    ModelSource,
+    adapter_base,
+    base_pin,
+    is_adapter,
+    read_json_object,
+)
 from .weights import WeightLayout, write_folder
 
 # Mamba reads these layers' weights without calling the layers, so an adapter on them would never train.
@@ -172,7 +181,8 @@ def _peft_settings(
     """Only keys that every release of peft knows, so that the folder's bytes do not depend on the release."""
     kinds = _kinds(layers)
     kinds_suffice = [name for name, _ in model.named_modules() if _matches(name, kinds)] == layers
-    kinds_suffice &= not towers_of(model)  # Other programs load them, and would find such layers there too.
+    # In a multimodal class, peft would find them in the towers, or under a prefix that leaves them empty.
+    kinds_suffice &= "text_config" not in read_json_object(base.path / "config.json")
     # peft takes a short name such as up_proj to mean the routed experts too.
     kinds_suffice &= not any(map(is_experts, model.modules()))
     return {

@@ -16,6 +16,7 @@ from .source import (
     TOKENIZER_FILES,
     adapter_base,
     is_adapter,
+    is_inside,
     read_json_object,
     weight_files,
 )
@@ -72,13 +73,13 @@ def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
 def _read(folder: Path) -> Files:
     anchors = [folder / ADAPTER_CONFIG] if is_adapter(folder) else [folder / CONFIG, *weight_files(folder)]
     # A link is followed only to where the model lies, since a stranger's could lead to a private file.
-    homes = {folder.resolve(), *(path.resolve().parent for path in (*anchors, folder / "tokenizer.json"))}
+    homes = {path.resolve().parent for path in (*anchors, folder / "tokenizer.json")}
     files = {}
     for path in sorted([*folder.iterdir(), *folder.glob("additional_chat_templates/*")]):
         if not (path.is_file() and _matches(path.name, SIDE_FILES)) or _matches(path.name, NOT_SIDE_FILES):
             continue
         name = path.relative_to(folder).as_posix()
-        if homes.isdisjoint([path.resolve().parent, path.resolve().parents[name.count("/")]]):
+        if not is_inside(path, folder) and path.resolve().parent not in homes:
             logger.warning("%s is a link out of the model's folder, so saved models will lack it.", path)
         elif path.stat().st_size > _LARGEST_BYTES:
             logger.warning("%s is over %d MiB, so saved models will lack it.", path, _LARGEST_BYTES >> 20)

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import logging
+import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +143,16 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
+def is_inside(path: Path, root: Path) -> bool:
+    """The hub's cache keeps a download's files as links into its repository's `blobs`, or into its own."""
+    place, root = Path(os.path.realpath(path)), root.resolve()
+    repositories = [folder.parent for folder in root.parents if folder.name == "snapshots"]
+    return place.is_relative_to(root) or any(
+        place.parent == each / "blobs" or place.parent.parent == each.parent / "blobs"
+        for each in repositories
+    )
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -252,5 +263,10 @@ def _fetch(name: str, revision: str | None, weights: list[str]) -> Path:
             return Path(fetch(allow_patterns=[*weights, *SIDE_FILES]))
         except errors.LocalEntryNotFoundError:
             snapshot = Path(fetch(allow_patterns=[*weights, *_NEEDED]))
-            logger.warning("Without the hub, saved models get only those files of %s that are cached.", name)
+            _note_missing_files(name)
             return snapshot
+
+
+@cache
+def _note_missing_files(name: str) -> None:
+    logger.warning("Without the hub, saved models get only those files of %s that are cached.", name)

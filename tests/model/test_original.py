@@ -92,11 +92,15 @@ def test_stale_private_and_foreign_files_stay_behind(tiny_model, tmp_path, caplo
     assert read_side_files(folder).keys() - read_side_files(tiny_model).keys() == {"modeling.py"}
     assert "processor_config.json is a link" in caplog.text
 
-    # As in the hub's cache.
     (links := tmp_path / "links").mkdir()
-    for file in tiny_model.iterdir():
+    (snapshot := tmp_path / "hub/models--team--tiny/snapshots/commit").mkdir(parents=True)
+    (folder / "processor_config.json").unlink()
+    for number, file in enumerate(folder.iterdir()):
         (links / file.name).symlink_to(file)
-    assert read_side_files(links) == read_side_files(tiny_model)
+        # The hub's cache spreads the files that repositories share over many folders.
+        (blobs := tmp_path / f"hub/blobs/{number:02}").mkdir(parents=True)
+        (snapshot / file.name).symlink_to(shutil.copy(file, blobs / "hash"))
+    assert read_side_files(links) == read_side_files(snapshot) == read_side_files(folder)
 
 
 def test_a_tokenizer_whose_class_follows_from_the_config_loads_the_same_beside_an_adapter(tmp_path):

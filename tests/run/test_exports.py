@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -81,7 +82,11 @@ def test_an_adapter_is_merged_into_the_whole_source(sft, tmp_path, quantised):
     assert_whole(out, source, before)
     logits = load_model(result.folder / "model", "cpu")(TOKENS).logits
     torch.testing.assert_close(class_of(source).from_pretrained(out)(TOKENS).logits, logits)
-    if not quantised:
+    if quantised:
+        # Qwen3.5's multimodal class has other names, and must not load an adapter that does nothing.
+        with pytest.raises(ValueError, match="Target modules"):
+            peft.PeftModel.from_pretrained(class_of(source).from_pretrained(out), result.folder / "model")
+    else:
         by_peft = AutoModelForCausalLM.from_pretrained(result.folder / "model", dtype=torch.float32)
         torch.testing.assert_close(by_peft(TOKENS).logits, logits, rtol=0, atol=1e-4)
 

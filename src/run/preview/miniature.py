@@ -38,7 +38,7 @@ def miniature_config(path: Path) -> Any:
         key: min(most, settings[key]) for key, most in _MOST.items() if isinstance(settings.get(key), int)
     }
     settings |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
-    if layers := settings.get("per_layer_config"):
+    if isinstance(layers := settings.get("per_layer_config"), dict):
         settings["per_layer_config"] = {at: each for at, each in layers.items() if int(at) < count}
     if shared:
         settings["num_kv_shared_layers"] = 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...model.source import ADAPTER_CONFIG, base_pin, is_adapter, read_json_object
+from ...model.source import ADAPTER_CONFIG, base_pin, is_adapter, is_inside, read_json_object
 
 # The files in which transformers, datasets and a run's `inputs/` look up the names of other files.
 _INDEXES = ("config.json", "index.json")
@@ -38,13 +38,6 @@ def escapes(start: Path, root: Path) -> Iterator[Escape]:
                 pending += sorted(path.iterdir(), reverse=True)
             elif (path.name.endswith(_INDEXES) or _is_dataset_state(path)) and path.is_file():
                 yield from (Escape(path, name) for name in _named_files(path) if _leads_out(name, path, root))
-
-
-def is_inside(path: Path, root: Path) -> bool:
-    place, root = Path(os.path.realpath(path)), root.resolve()
-    # The hub's cache keeps each file of a download as a link into the repository's `blobs`.
-    blobs = [folder.parent / "blobs" for folder in root.parents if folder.name == "snapshots"]
-    return place.is_relative_to(root) or place.parent in blobs
 
 
 def unpinned_base(model: Path) -> Escape | None:

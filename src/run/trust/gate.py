@@ -14,6 +14,7 @@ import tomli
 
 from ...core.errors import UserError
 from ...core.text import read_text
+from ...model.source import is_inside
 from ...orchestrator.checkpoint.manifest import read_manifest
 from ...orchestrator.checkpoint.store import Checkpoint, is_checkpoint, store_at
 from ..config import RunConfig
@@ -24,7 +25,7 @@ from ..resume.plan import Resume
 from ..resume.record import LaunchRecord
 from ..resume.sources import digest
 from . import own
-from .files import Escape, escapes, is_inside, unpinned_base
+from .files import Escape, escapes, unpinned_base
 from .keys import DATA, REWARD, Demand, demands, demands_of_resume
 
 _NEVER_ON_THE_HUB = re.compile(r"[/.~].*|.*\.(csv|tsv|jsonl?|parquet)(\.gz)?", re.IGNORECASE)
