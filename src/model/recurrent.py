@@ -145,7 +145,7 @@ def _convolve(
         return stock(rows.T[None], weight, bias, activation=activation).squeeze(0).T
 
     convolution = Convolution(inputs.mT.flatten(0, 1), weight, bias, activation is not None, on_rows)
-    return route.convolve(convolution).unflatten(0, (len(inputs), -1)).mT
+    return route.convolve(convolution).view(len(inputs), -1, len(weight)).mT
 
 
 def _delta_rule(

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from rl.model.loading import load_model
 from rl.server.engine.batched import BatchedRunner
 from tests.server.engine.test_engine import crowd, sample, sample_cold_and_alone
-from tests.support.architectures import FAMILIES, SLOW, build_family
+from tests.support.architectures import FAMILIES, build_family
 from tests.support.runs import Runner, assert_twins, rl, write_config
 from tests.support.samples import (
     gradient_of,
@@ -54,7 +54,7 @@ def as_published(folder):
     )
 
 
-def test_the_gradient_of_a_tree_equals_that_of_plain_rows(name, model, trainer):
+def test_the_gradient_of_a_tree_equals_that_of_plain_rows(model, trainer):
     plain, stem = as_published(model), tuple(range(130))
     # The second tree is attended to in blocks.
     large = [make_sample(make_trace(stem, (7, first, 9)), advantage=first - 1.5) for first in (1, 2, 3)]
@@ -63,12 +63,12 @@ def test_the_gradient_of_a_tree_equals_that_of_plain_rows(name, model, trainer):
         plain.zero_grad()
         plain_loss(plain, samples, loss={}).backward()
         assert relative_error(gradient_of(trainer.model), gradient_of(plain)) < 1e-4
-    assert (metrics["tokens/computed"] < 2 * len(stem)) == (name not in SLOW)
+    assert metrics["tokens/computed"] < 2 * len(stem)
 
 
-def test_the_samplers_logprobs_are_the_trainers_whatever_shares_their_pass(name, model, trainer, server):
-    engine, orders = server[1], crowd()[:: 4 if name in SLOW else 1]
-    assert isinstance(engine.model.runner, BatchedRunner) == (name not in SLOW)
+def test_the_samplers_logprobs_are_the_trainers_whatever_shares_their_pass(model, trainer, server):
+    engine, orders = server[1], crowd()
+    assert isinstance(engine.model.runner, BatchedRunner)
     engine.update_weights(model, "same").result(60)
     crowded = sample(engine, orders)
     assert sample_cold_and_alone(engine, model, orders[::5]) == crowded[::5]

@@ -92,8 +92,6 @@ FAMILIES = {
     ),
     "lfm2": ("lfm2", {**_BASE, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
-SLOW = set()
-"""Those that are sampled one sequence at a time, and trained on plain rows."""
 
 
 def build_family(folder, name, seed=0, **overrides):

@@ -75,7 +75,8 @@ class _Formula:
 
     def __call__(self, states: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
         gated = states * F.silu(gate)
-        squares = (gated if self.is_gate_first else states).square().unflatten(-1, (-1, self.width)).mean(-1)
+        groups = (gated if self.is_gate_first else states).view(*states.shape[:-1], -1, self.width)
+        squares = groups.square().mean(-1)
         return gated * (squares + self.epsilon).rsqrt().repeat_interleave(self.width, -1) * weight
 
 
