@@ -1,5 +1,6 @@
 """Functions and tables given to `rl.train`. tests/test_notebook.py runs them in a real kernel."""
 
+import functools
 import json
 import os
 import subprocess
@@ -28,6 +29,7 @@ class Scale:
     factor: float
     def __call__(self, value):
         return self.factor * value * Unit.WORD.value
+@functools.cache
 def depth(value):
     return 1 + depth(value[1:]) if value else 0
 def make(target, table=np.arange(3), pattern=re.compile("a+")):
@@ -40,7 +42,7 @@ reward = make(7)
 """
 DIGESTS = """
 import json, sys
-from rl.run.objects.digest import object_digest
+from rl.run.objects.pickling import object_digest
 for source in json.load(sys.stdin):
     scope = {"__name__": "__main__"}
     exec(compile(source, f"cell-{id(scope)}", "exec"), scope)
@@ -67,7 +69,7 @@ def test_a_digest_follows_what_a_function_does_and_not_the_kernel_that_it_is_in(
 def test_a_digest_follows_a_models_weights_and_an_imported_file(tmp_path, monkeypatch):
     import torch
 
-    from rl.run.objects.digest import object_digest
+    from rl.run.objects.pickling import object_digest
 
     def model(seed):
         torch.manual_seed(seed)
@@ -80,9 +82,23 @@ def test_a_digest_follows_a_models_weights_and_an_imported_file(tmp_path, monkey
     found = []
     for body in ("1", "1  # Unchanged.", "2"):
         (tmp_path / "my_graders.py").write_text(f"def grade(completion):\n    return {body}\n")
-        found.append(object_digest(__import__("my_graders").grade))
+        module = __import__("my_graders")
+        found.append([object_digest(module.grade), object_digest(module)])
     del sys.modules["my_graders"]
-    assert found[0] == found[1] != found[2]
+    assert found[0] == found[1] and set(found[1]).isdisjoint(found[2])
+
+
+def test_a_cached_function_and_the_python_tool_arrive_as_working_copies(monkeypatch):
+    python = rl.python_tool()
+
+    @functools.cache
+    def depth(count):
+        return count and 1 + depth(count - 1)
+
+    with Packer() as packer:
+        spec = packer.replace(lambda: python(f"{depth(3)} * 2"), ("reward",))
+        monkeypatch.setitem(objects.given_objects, spec, packer.objects[spec])
+        assert (spec, objects.load_object(spec)(), depth.cache_info().misses) == ("<python>:reward", "6", 0)
 
 
 ROWS = [

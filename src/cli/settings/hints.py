@@ -62,7 +62,7 @@ _OTHER_NAMES: list[tuple[str | None, str, str]] = [
         "It counts all the rollouts of a step, which are split into passes without a setting.",
     ),
     ("orchestrator.micro_batch_size", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu", ""),
-    ("orchestrator.rollouts_per_example", "num_generations rollout.n", ""),
+    ("orchestrator.rollouts_per_example", "num_generations rollout.n group_size", ""),
     ("orchestrator.seq_len", "max_length max_prompt_length", "It limits prompt and completion together."),
     ("orchestrator.advantage_type", "scale_rewards norm_adv_by_std_in_grpo", "With drgrpo, none is scaled."),
     ("orchestrator.advantage_type", "advantage", ""),

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from ...core.concurrency import call_and_wait
 from ...core.errors import UserError, suggest
+from ...core.objects import OBJECT_PREFIX, names_object
 from ...core.plugins import describe_error, load_plugin, split_spec, type_hint
 from .base import Environment
 from .config import (
@@ -69,7 +70,8 @@ def without_stand_in(config: EnvironmentConfig) -> tuple[EnvironmentConfig, str 
 def environment_name(config: EnvironmentConfig) -> str:
     if config.name is not None:
         return config.name
-    source, _ = split_spec(config.args.env_id if isinstance(config, VerifiersConfig) else config.id)
+    spec = config.args.env_id if isinstance(config, VerifiersConfig) else config.id
+    source = spec.removeprefix(OBJECT_PREFIX) if names_object(spec) else split_spec(spec)[0]
     return re.sub(r"[^\w.-]", "_", Path(source).name.removesuffix(".py"))
 
 

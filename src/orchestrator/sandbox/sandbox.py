@@ -86,7 +86,7 @@ class Session:
 class Sandbox:
     def __init__(self, limits: Limits, opt_out: str) -> None:
         """Raises `UserError` unless it works here. `opt_out` is how the user would do without it."""
-        self.limits = limits
+        self.limits, self._opt_out = limits, opt_out
         self._is_isolated = limits.sandbox != "none"
         # The kernel lets root start any number of processes, so its programs become somebody else's.
         self._changes_user = self._is_isolated and _is_real_root()
@@ -95,7 +95,11 @@ class Sandbox:
         self._command = [python, "-s", "-S", "-P", "-B", "-c", _BOOTSTRAP, str(_INSIDE.parent)]
         self._filter = b""
         if self._is_isolated:
-            self._isolate(opt_out)
+            self._isolate()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A notebook's tool is set up anew in the run, and this machine's paths stay out of its digest."""
+        return Sandbox, (self.limits, self._opt_out)
 
     @contextmanager
     def session(self, limits: Limits | None = None) -> Iterator[Session]:
@@ -139,7 +143,7 @@ class Sandbox:
             user=secrets.choice(_UNUSED_IDS) if self._changes_user else None,
         )
 
-    def _isolate(self, opt_out: str) -> None:
+    def _isolate(self) -> None:
         try:
             self._filter = system_call_filter()
             self._command = [*self._bubblewrap(self._command[0]), *self._command[:-1], "/rl"]
@@ -154,7 +158,7 @@ class Sandbox:
                 f"A model's programs need a sandbox, and there is no working one: {cause}. Install it with "
                 "`apt-get install bubblewrap` or `conda install -c conda-forge bubblewrap`. The system or "
                 "container must also let it make namespaces. To run the programs with your own rights, "
-                f"files and network instead, {opt_out}."
+                f"files and network instead, {self._opt_out}."
             ) from None
 
     def _bubblewrap(self, python: str) -> list[str]:

@@ -17,6 +17,8 @@ _STOPPED = {
     "processes": "it had more than {0.processes} processes and threads",
     "output": "it printed more than {0.output_mb} MB",
 }
+# Hundreds of episodes may call at once, and each program may take all of its memory.
+_slots = threading.BoundedSemaphore(len(os.sched_getaffinity(0)))
 
 
 def python_tool(*, max_characters: int = 4000, **limits: Any) -> Callable[[str], str]:
@@ -32,15 +34,17 @@ def python_tool(*, max_characters: int = 4000, **limits: Any) -> Callable[[str],
         raise UserError(f"rl.python_tool: {fault['loc'][0]}: {fault['msg']}.") from None
     if max_characters < 2:
         raise UserError(f"rl.python_tool: max_characters must be 2 or more, not {max_characters}.")
-    # Hundreds of episodes may call at once, and each program may take all of its memory.
-    slots = threading.BoundedSemaphore(len(os.sched_getaffinity(0)))
 
     def python(code: str) -> str:
         """Run a Python program and return what it prints. Each call starts afresh, with no network."""
-        with slots, sandbox.session() as session:
-            return _describe(session.run(code, as_console=True), sandbox.limits, max_characters)
+        return _describe(_run(sandbox, code), sandbox.limits, max_characters)
 
     return python
+
+
+def _run(sandbox: Sandbox, code: str) -> Outcome:
+    with _slots, sandbox.session() as session:
+        return session.run(code, as_console=True)
 
 
 def _describe(outcome: Outcome, limits: Limits, max_characters: int) -> str:

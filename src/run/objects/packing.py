@@ -1,6 +1,7 @@
 """In the caller of `rl.train`: takes the objects out of its keywords, and packs them for the run."""
 
 import hashlib
+import io
 import os
 import pickle
 import sys
@@ -11,12 +12,11 @@ from itertools import count
 from types import FunctionType
 from typing import IO, Any
 
-import cloudpickle
 import xxhash
 
 from ...core.errors import UserError, first_line
 from ...core.objects import OBJECT_PREFIX, GivenObject
-from .digest import captured, object_digest
+from .pickling import FunctionPickler, captured, object_digest
 
 Key = tuple[str, ...]
 
@@ -57,13 +57,13 @@ class Packer(ExitStack):
         file = self.enter_context(os.fdopen(os.memfd_create("rl-object"), "wb"))
         pickle.dump([str(entry) for entry in sys.path], file)
         try:
-            cloudpickle.dump(value, file)
+            FunctionPickler(file).dump(value)
             return file, object_digest(value)
         except Exception as error:  # An object's own __reduce__ may raise anything.
             what = " -> ".join(_unsendable(value)) or "it"
             raise UserError(
                 f"{key} cannot be sent to the run's process, because {what} cannot be pickled "
-                f"({first_line(error)}). Make clients, locks and open files inside the function."
+                f"({first_line(error)}). Make clients, locks and open files inside a function."
             ) from error
 
     def _pack_table(self, value: Any, key: str) -> tuple[IO[bytes], str]:
@@ -116,7 +116,7 @@ def _unsendable(value: Any, seen: tuple[int, ...] = ()) -> list[str]:
     for name, inner in held.items() if is_the_users else ():
         if id(inner) not in (*seen, id(value)):
             try:
-                cloudpickle.dumps(inner)
+                FunctionPickler(io.BytesIO()).dump(inner)
             except Exception:
                 return [name, *_unsendable(inner, (*seen, id(value)))]
     return []

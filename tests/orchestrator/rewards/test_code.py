@@ -148,8 +148,9 @@ def test_tests_that_cannot_judge_give_no_score(grade):
         ("import not_installed\nassert add(1, 2) == 3", "not_installed"),
         ("def test_add():\n    assert add(1, 2) == 3", "never call the program"),
     ]:
-        with pytest.raises(rl.UserError, match=cause):
-            grade({"test_list": [tests]}, RIGHT)
+        for program in (RIGHT, "pass", "add = 3"):
+            with pytest.raises(rl.UserError, match=cause):
+                grade({"test_list": [tests]}, program)
 
 
 @pytest.mark.parametrize(

@@ -24,26 +24,37 @@ class Tests(NamedTuple):
 
 
 def judge(tests: Tests) -> int:
-    program, scope = _Program(), dict[str, Any](__name__="tests")
+    program = _Program()
+    names = _ProgramsNames(program, tests.names)
+    scope: dict[str, Any] = {"__name__": "tests", "__builtins__": names}
     seed_random(tests.helpers + tests.source)
     try:
         exec(compile(tests.helpers, "tests.py", "exec"), scope)
-    except Exception as error:
-        _end(BROKEN, repr(error))
-    for name in tests.names:
-        scope.pop(name, None)
-        try:
-            scope[name] = program.ask("look up", name)
-        except KeyError:  # The tests may not come to need it.
-            program.is_used = True
-        program.is_used |= not isinstance(scope.get(name), _Remote)
-    try:
+        for name in tests.names:
+            if getattr(scope.get(name), "__module__", None) == "tests":  # The prompt's empty function.
+                del scope[name]
         exec(compile(tests.source, "tests.py", "exec"), scope)
     except (ImportError, SystemExit) as error:
         _end(FAILED if error in program.raised else BROKEN, repr(error))
     except BaseException as error:
         _end(FAILED, type(error).__name__)
-    _end(*((PASSED, "") if program.is_used else (BROKEN, "they never call the program")))
+    _end(*((PASSED, "") if names.were_used else (BROKEN, "they never call the program")))
+
+
+class _ProgramsNames(dict[str, Any]):
+    """The tests' built-ins, in which Python also looks for any global that they do not define."""
+
+    def __init__(self, program: "_Program", names: list[str]) -> None:
+        super().__init__({name: value for name, value in vars(builtins).items() if name not in names})
+        self._program, self._names, self.were_used = program, names, False
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        self.were_used = True
+        if isinstance(value := self._program.ask("look up", name), _Remote):
+            self[name] = value
+        return value
 
 
 def _end(status: int, reason: str) -> NoReturn:
@@ -55,13 +66,11 @@ def _end(status: int, reason: str) -> NoReturn:
 class _Program(Wire):
     def __init__(self) -> None:
         super().__init__()
-        self.is_used = False
         self.raised: list[Exception] = []
         self._remotes: dict[int, _Remote] = {}
         self._callbacks: list[Callable[..., Any]] = []
 
     def ask(self, action: str, /, *arguments: Any, **keywords: Any) -> Any:
-        self.is_used |= action != "look up"
         try:
             self.send(action, arguments, keywords)
             while (reply := self.receive())[0] == "callback":

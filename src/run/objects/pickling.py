@@ -1,4 +1,4 @@
-"""A digest of a function and all that it holds, which is the same in the next kernel if they are.
+"""Pickling a function with all that it holds, and a digest that is the same in the next kernel if they are.
 
 A pickle's own bytes are not: they hold the cell's file name, line numbers, addresses, and sets in the order
 of this process's hashes.
@@ -11,15 +11,16 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import xxhash
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
+_CACHED = type(cache(len))
 
 
 def object_digest(value: Any) -> str:
@@ -45,7 +46,19 @@ def _global_names(code: CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
-class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
+class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle would send only the name of a cached function, which the run could not import.
+        if isinstance(value, _CACHED) and super().reducer_override(value.__wrapped__) is not NotImplemented:
+            return _with_cache, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _with_cache(function: FunctionType, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+class _Digester(FunctionPickler):
     """What it writes is never loaded, so it may describe an object in any way."""
 
     def __init__(self, file: Any) -> None:
@@ -67,6 +80,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
+        if isinstance(value, ModuleType) and (source := self._own_source(value.__name__)):
+            return list, (), [source]
         if not isinstance(value, FunctionType | type):
             return reduced
         # Each is described as the state of a list, so that a function or class may refer to itself.
