@@ -12,6 +12,7 @@ from .thoughts import ThoughtFormat
 from .turns import ToolCall, Turn, trimmed
 
 _MAX_CALLS = 32
+_PIECE = 128
 
 _Event = Mapping[str, Any]
 
@@ -24,7 +25,7 @@ class TurnReader:
     def read(self, prompt: str, text: str, tools: Tools = (), *, is_cut_off: bool = False) -> Turn:
         """Without tools nothing is a call, and whatever looks like one is content."""
         parser = self._parser(prompt, tools)
-        events = [*parser.initial_events, *parser.feed(text), *parser.finalize()[1]]
+        events = [*_feed(parser, text), *parser.finalize()[1]]
         regions = [(event["field"], event["value"]) for event in events if event["type"] == "region_close"]
         thoughts: list[str] = []
         said: list[str] = []
@@ -78,6 +79,13 @@ class TurnReader:
         return calls or [replace(unreadable, text=opening + body)]
 
 
+def _feed(parser: Any, text: str) -> list[_Event]:
+    """In pieces. After each region the parser searches all that it has, and a model may repeat a marker."""
+    return [
+        event for start in range(0, len(text), _PIECE) for event in parser.feed(text[start : start + _PIECE])
+    ]
+
+
 def _ends_with(pattern: str, text: str) -> bool:
     return bool(re.search(rf"(?:{pattern})\Z", text[-64:]))
 
@@ -122,7 +130,7 @@ class TurnStream:
 
     def feed(self, text: str) -> Delta:
         """`text` has its special tokens, but no end token."""
-        events = self._parser.feed(text)
+        events = _feed(self._parser, text)
         return Delta(self._reasoning.take(events), self._content.take(events))
 
     def finish(self, turn: Turn) -> Delta:

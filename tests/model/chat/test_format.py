@@ -1,9 +1,11 @@
 import json
 import random
+import re
 
 import pytest
 
 from rl.core.errors import UserError
+from rl.model.chat import reader
 from rl.model.chat.targets import rendered_target
 from rl.model.chat.turns import ToolCall, Turn
 from rl.orchestrator.rewards.answers import after_thinking
@@ -193,3 +195,22 @@ def test_keywords_reach_the_template_and_change_how_a_turn_is_read():
 def test_a_keyword_that_cannot_work_is_refused(kwargs, reason):
     with pytest.raises(UserError, match=reason):
         family_tokenizer("qwen3_8", **kwargs)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_turn_reads_the_same_wherever_the_parser_is_given_a_break(name, monkeypatch):
+    chat, rng = family_tokenizer(name).chat, random.Random(0)
+    messages = (
+        calling({"digits": "1"}, reasoning="Hm."),
+        {"role": "assistant", "content": "A", "reasoning": "B"},
+    )
+    texts = [chat.read(*sampled(chat, message)).text for message in messages]
+    parts = [part for text in texts for part in re.split(r"(<[^<>]*>|\[/?[A-Z_]+\])", text) if part]
+    for _ in range(30):
+        starts = [rng.randrange(len(parts)) for _ in range(4)]
+        text = "".join(part for start in starts for part in parts[start : start + rng.randint(1, 8)])
+        turns = []
+        for size in (10**6, rng.randint(1, 9)):
+            monkeypatch.setattr(reader, "_PIECE", size)
+            turns.append(chat.read("", chat.encode(text), TOOLS))
+        assert turns[0] == turns[1], text
