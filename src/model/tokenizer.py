@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..core.errors import UserError, first_line
 from .chat.format import ChatFormat
-from .chat.template import ChatTemplate, Messages, Tools
+from .chat.template import ChatTemplate
 from .chat.vocabulary import Vocabulary
 from .source import adapter_base, is_adapter, read_json_object
 
@@ -61,12 +61,6 @@ class ChatTokenizer(Vocabulary):
     def end_token_ids(self) -> frozenset[int]:
         """Those of the tokenizer, of the model's configs and of the chat template."""
         return self.chat.end_token_ids
-
-    def render_chat(self, messages: Messages, *, tools: Tools | None = None) -> str:
-        return self.chat.render(messages, tools or ())
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self.encode(self.chat.render(messages))
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

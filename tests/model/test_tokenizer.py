@@ -17,7 +17,7 @@ def folder(tiny_model, tmp_path):
 
 def test_chat_is_encoded_through_the_models_template(tiny_model):
     tokenizer = ChatTokenizer.load(tiny_model)
-    ids = tokenizer.encode_chat(MESSAGES)
+    ids = tokenizer.chat.encode(tokenizer.chat.render(MESSAGES))
     assert tokenizer.decode(ids, False) == "<|start|>user\nHi é<|end|>\n<|start|>assistant\n"
     assert tokenizer.decode(ids) == "user\nHi é\nassistant\n"
     assert tokenizer.context_length == 512
@@ -26,9 +26,9 @@ def test_chat_is_encoded_through_the_models_template(tiny_model):
 def test_a_model_without_a_template_gets_plain_text(folder):
     (folder / "chat_template.jinja").unlink()
     tokenizer = ChatTokenizer.load(folder)
-    assert tokenizer.render_chat(MESSAGES) == "User: Hi é\n\nAssistant:"
+    assert tokenizer.chat.render(MESSAGES) == "User: Hi é\n\nAssistant:"
     tools = [{"type": "function", "function": {"name": "f"}}]
-    assert tokenizer.render_chat(MESSAGES, tools=tools).startswith(
+    assert tokenizer.chat.render(MESSAGES, tools=tools).startswith(
         'User: You can use these tools:\n{"name": "f"}'
     )
 
@@ -36,7 +36,7 @@ def test_a_model_without_a_template_gets_plain_text(folder):
 def test_a_templates_refusal_is_passed_on(folder):
     (folder / "chat_template.jinja").write_text("{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(UserError, match="Roles must alternate"):
-        ChatTokenizer.load(folder).encode_chat(MESSAGES)
+        ChatTokenizer.load(folder).chat.render(MESSAGES)
 
 
 def test_end_tokens_come_from_every_file_that_names_some(folder):
@@ -70,4 +70,4 @@ def test_a_pinned_date_is_printed_as_strftime_would_and_the_rest_is_untouched(ti
     (folder / "chat_template.jinja").write_text(template)
     today = datetime.date(2021, 3, 4)
     tokenizer = ChatTokenizer.load(folder, today=today)
-    assert tokenizer.render_chat([{"role": "user", "content": "hi"}]) == f"[{today:{pattern}}!]"
+    assert tokenizer.chat.render([{"role": "user", "content": "hi"}]) == f"[{today:{pattern}}!]"

@@ -1,11 +1,14 @@
 """Whole runs of a model whose prompt opens a thought, and whose tokenizer has added tokens."""
 
+import datetime
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
 
+from rl.run import session
 from tests.support.runs import assert_twins, read_rows, rl
 from tests.support.server import running_server
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
@@ -22,7 +25,9 @@ STOP = [*"abcdefghijklmnopqrstuvwxyz", "<|start|>"]
 def thinker(tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("thinker") / "model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.chat_template = OPENS_THINK
+    tokenizer.chat_template = OPENS_THINK.replace(
+        "{{ m.content }}", "{{ m.content }}{{ strftime_now('%B') * 6 }}"
+    )
     tokenizer.add_tokens(["<extra>"])
     tokenizer.save_pretrained(folder)
     return folder
@@ -40,8 +45,10 @@ def data(tmp_path):
 
 
 def test_keywords_and_stop_strings_are_saved_with_a_run_that_equals_its_twin(
-    runner_for, server, thinker, data, tmp_path
+    runner_for, server, thinker, data, tmp_path, monkeypatch
 ):
+    another_month = datetime.date.today() - datetime.timedelta(days=180)
+    monkeypatch.setattr(session, "date", SimpleNamespace(today=lambda: another_month))
     run, reward = runner_for(server), write_grader(tmp_path, GRADER)
     flags = ["--model-name", thinker, "--data", data, "--reward", reward, "--max-steps", 3]
     flags += ["--model.chat-template-kwargs.enable-thinking", "false", "--ckpt.interval", 1]
@@ -60,7 +67,8 @@ def test_keywords_and_stop_strings_are_saved_with_a_run_that_equals_its_twin(
     samples = read_rows(twin.folder / "evals/step_3.jsonl")
     assert not any(stop in row["completion"] for row in [*rows, *samples] for stop in STOP)
 
-    again = rl("eval", twin.folder, "--json").succeeded()
+    again = rl("eval", twin.folder, "--json", "--samples", tmp_path / "again.jsonl").succeeded()
+    assert read_rows(tmp_path / "again.jsonl") == samples
     logged = {key: value for key, value in twin.metrics[-1].items() if key.startswith("eval/")}
     assert json.loads(again.output.splitlines()[-1]) == logged
 

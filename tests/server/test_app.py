@@ -103,7 +103,8 @@ def test_chat_is_a_completion_of_the_rendered_messages(server):
         model=server.name, messages=parts, seed=0, max_completion_tokens=6, logprobs=True, top_logprobs=2,
         extra_body=IDS,
     )  # fmt: skip
-    assert reply.prompt_token_ids == server.engine.tokenizer.encode_chat(MESSAGES)
+    tokenizer = server.engine.tokenizer
+    assert reply.prompt_token_ids == tokenizer.encode(tokenizer.chat.render(MESSAGES))
     (choice,), (plain,) = reply.choices, server.complete(prompt=reply.prompt_token_ids)
     assert (choice.token_ids, choice.message.content) == (plain["token_ids"], plain["text"])
     assert [entry.logprob for entry in choice.logprobs.content] == plain["logprobs"]["token_logprobs"]

@@ -1,6 +1,7 @@
 """One evaluation outside a run: on its own server as training samples, or on an endpoint by chat."""
 
 import asyncio
+import datetime
 import logging
 import os
 import sys
@@ -17,6 +18,7 @@ from ...buffers.storage.export import check_destination, write_history
 from ...core.errors import RunError, UserError
 from ...core.records import Group, Origin, RolloutRequest
 from ...core.seeds import derive_seed
+from ...core.stateful import Slot, read_json_snapshot
 from ...data.problems import ProblemSet
 from ...model.source import resolve_model
 from ...model.tokenizer import load_tokenizer
@@ -29,6 +31,7 @@ from ...orchestrator.rollouts.checks import refuse_unembedded_tokens
 from ...orchestrator.rollouts.dialogue import ChatDialogue
 from ...orchestrator.rollouts.sampler import RoutedSampler, Sampler
 from ...run.config import RunConfig
+from ...run.resume.record import PART, LaunchRecord
 from ...run.serving import start_serving
 from .settings import UNNAMED, EvalSettings
 
@@ -81,8 +84,13 @@ async def _evaluate(
     settings: EvalSettings, task: Task, problems: ProblemSet, which: str, samples: Path | None
 ) -> Evaluation:
     config = settings.config
-    connect = _on_endpoint if config.orchestrator.client.base_url else _on_own_server
-    async with connect(config, task) as (sampler, model):
+    on_endpoint = config.orchestrator.client.base_url
+    connected = (
+        _on_endpoint(config, task)
+        if on_endpoint
+        else _on_own_server(config, task, _first_day(settings.saved))
+    )
+    async with connected as (sampler, model):
         options = config.orchestrator.eval or EvalConfig()
         evaluator = Evaluator(
             options,
@@ -102,12 +110,21 @@ async def _evaluate(
             return await evaluator.evaluate(Origin(policy_version=settings.step), samples, on_group)
 
 
+def _first_day(saved: Path | None) -> datetime.date | None:
+    """What the run's chat template took for today."""
+    if saved is None or not (slot := Slot(saved, PART)).state.is_dir():
+        return None
+    return LaunchRecord.model_validate_json(read_json_snapshot(slot)).date
+
+
 @asynccontextmanager
-async def _on_own_server(config: RunConfig, task: Task) -> AsyncIterator[tuple[Sampler, str]]:
+async def _on_own_server(
+    config: RunConfig, task: Task, today: datetime.date | None
+) -> AsyncIterator[tuple[Sampler, str]]:
     orchestrator = config.orchestrator
     source = resolve_model(config.model)
     with start_serving(config, source, config.inference.threads, trains=False) as serving:
-        tokenizer = load_tokenizer(source.path, config.model.chat_template_kwargs)
+        tokenizer = load_tokenizer(source.path, config.model.chat_template_kwargs, today)
         refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
         client = serving.client()
         try:

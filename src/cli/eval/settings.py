@@ -33,6 +33,8 @@ class EvalSettings:
     config: RunConfig
     step: int = 0
     """The step of the checkpoint, if the model is one."""
+    saved: Path | None = None
+    """The checkpoint or the run's folder, if the model is one."""
 
 
 def resolve_eval_settings(words: Sequence[str], *, trust_code: bool) -> EvalSettings:
@@ -102,7 +104,7 @@ def _resolve(target: str | None, layers: Layers, trust_code: bool) -> EvalSettin
     config = build(RunConfig, merged, [base, *sources])
     gate.admit(saved, config, table)
     step = saved.name.removeprefix("step_")
-    return EvalSettings(config, int(step) if step.isdecimal() and step != saved.name else 0)
+    return EvalSettings(config, int(step) if step.isdecimal() and step != saved.name else 0, saved)
 
 
 def _model(table: Table, name: str) -> Table:

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .calls import TEXT
@@ -64,10 +64,42 @@ def rendered_target(chat: ChatFormat, history: Messages, message: Mapping[str, A
         thought = _thought(thoughts, message, opened)
         body = thought + _without_thought(thoughts, body) if thought else body
         is_lost = not thought and bool(reasoning_of(message))
-    prompt, text = _after_prompt(thoughts, prompt, body)
+    target = _target(chat, *_after_prompt(thoughts, prompt, body), end or _end(chat, bool(calls)))
+    return replace(target, loses_reasoning=is_lost)
+
+
+def followed_target(
+    chat: ChatFormat,
+    history: Messages,
+    message: Mapping[str, Any],
+    following: Mapping[str, Any],
+    tools: Tools,
+) -> Target | None:
+    """The message as the template writes it inside a conversation, if a model could sample it so.
+
+    Some templates give only a last answer an empty thought, or an end token of its own.
+    """
+    if reasoning_of(message) or (
+        len(message.get("tool_calls") or ()) > 1 and not chat.traits.takes_parallel_calls
+    ):
+        return None
+    prompt = chat.render(history, tools)
+    whole = chat.render([*history, message, following], tools, add_generation_prompt=False)
+    end = chat.end_pattern.search(whole, len(prompt))
+    if not (end and whole.startswith(prompt)) or chat.traits.thoughts.opened_by(prompt):
+        return None
+    text = whole[len(prompt) : end.start()]
+    return _target(chat, prompt, text, _end_ids(chat, end[0])) if message["content"].strip() in text else None
+
+
+def _target(chat: ChatFormat, prompt: str, text: str, end: tuple[int, ...]) -> Target:
     lead, joined = chat.encode(prompt[-64:]), chat.encode(prompt[-64:] + text)
     shared = next(size for size in range(len(lead), -1, -1) if joined[:size] == lead[:size])
-    return Target(prompt, joined[shared:] + (end or _end(chat, bool(calls))), len(lead) - shared, is_lost)
+    return Target(prompt, joined[shared:] + end, len(lead) - shared)
+
+
+def _end_ids(chat: ChatFormat, text: str) -> tuple[int, ...]:
+    return tuple(token for token in chat.encode(text) if token in chat.end_token_ids)
 
 
 def _after_header(header: str, whole: str) -> str:
@@ -82,8 +114,7 @@ def _without_closing(chat: ChatFormat, written: str) -> tuple[str, tuple[int, ..
     """Of the end tokens that close it, the model samples only the first."""
     ends = chat.end_pattern.pattern
     if closing := re.search(rf"({ends})(?:\s*(?:{ends}))*\s*\Z", written):
-        ids = (token for token in chat.encode(closing[1]) if token in chat.end_token_ids)
-        return written[: closing.start()], tuple(ids)
+        return written[: closing.start()], _end_ids(chat, closing[1])
     return written.removesuffix(chat.traits.closing), ()
 
 

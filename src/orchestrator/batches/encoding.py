@@ -7,13 +7,21 @@ import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 from ...core.errors import UserError
 from ...core.plugins import describe_error
 from ...core.records import Message, Problem, Trace
 from ...data.chats import without_weight
-from ...model.chat.targets import Target, Unwritable, is_as_sampled, rendered_target, sampled_target
+from ...model.chat.targets import (
+    Target,
+    Unwritable,
+    followed_target,
+    is_as_sampled,
+    rendered_target,
+    sampled_target,
+)
 from ...model.chat.template import Tools
 from ...model.chat.turns import Turn
 from ...model.tokenizer import ChatTokenizer
@@ -57,10 +65,10 @@ class ExampleEncoder:
         chat, messages, transcript = self._chat, example.completion, Transcript()
         if isinstance(messages, str):
             messages = [{"role": "assistant", "content": messages}]
-        for given in messages:
-            message, is_last = _without_padding(without_weight(given), tools), given is messages[-1]
+        for given, following in zip_longest(messages, messages[1:]):
+            message = _without_padding(without_weight(given), tools)
             if message["role"] == "assistant" and given.get("weight", 1):
-                text, ends = message["content"], not (example.is_cut_off and is_last)
+                text, ends = message["content"], bool(following) or not example.is_cut_off
                 if example.problem.raw_prompt:
                     prompt = "".join(each["content"] for each in history)
                     target = sampled_target(chat, prompt, text, ends=ends)
@@ -70,7 +78,8 @@ class ExampleEncoder:
                     turn = chat.read(target.prompt, target.token_ids, tools)
                     message = chat.message(turn)
                 else:
-                    target = rendered_target(chat, history, message, tools)
+                    inside = followed_target(chat, history, message, following, tools) if following else None
+                    target = inside or rendered_target(chat, history, message, tools)
                     turn = chat.read(target.prompt, target.token_ids, tools)
                 transcript = self._extended(transcript, target, turn)
             history.append(message)

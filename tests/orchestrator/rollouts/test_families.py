@@ -259,3 +259,12 @@ def test_reasoning_that_the_template_drops_after_a_new_question_begins_a_new_tra
     expected = rendered(name, [QUESTION, answer, {"role": "user", "content": "again"}], None)
     assert "Hm." not in expected and len(rollout.traces) == 2
     assert model.calls[1]["prompt_ids"] == ids(name, expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "olmo3_instruct", "glm4moe", "llama3_2", "gemma4"])
+def test_sft_on_a_chat_without_reasoning_is_one_sequence_with_the_templates_ids(name):
+    answer = {"role": "assistant", "content": "Fine."}
+    messages = [calling(), RESULT, answer, {"role": "user", "content": "again"}, answer]
+    (trace,) = examples_traces(name, messages, Weather())
+    whole = rendered(name, [QUESTION, *messages], generation=False).rstrip()
+    assert trace.token_ids == ids(name, whole + "<|user|>" * name.startswith("glm"))

@@ -171,11 +171,11 @@ def test_a_function_gets_the_parts_of_a_turn_unless_a_column_has_their_name(tmp_
                 ["Hm.</think> 42", "Hm.", "42", False, "mine"], ["Hm.", "Hm.", "", True, "mine"]
             ))
     """
-    row = {"prompt": "a", "step": "mine"}
+    row = {"prompt": "a", "answer": "42", "step": "mine"}
     args = qa_table(tmp_path / "rows.jsonl", [row])["args"]
-    environment = rl.load_environment("qa", **args, reward=write_grader(tmp_path, source))
+    environment = rl.load_environment("qa", **args, reward=[write_grader(tmp_path, source), "similarity"])
     model, problem = scripted("Hm.</think> 42", template=OPENS_THINK), environment.problem("p", row)
     try:
-        assert [play(environment, model, problem=problem, max_tokens=n)[0].reward for n in (3, 99)] == [1, 1]
+        assert [play(environment, model, problem=problem, max_tokens=n)[0].reward for n in (3, 99)] == [1, 2]
     finally:
         environment.close()
