@@ -12,7 +12,7 @@ import pytest
 from rl.cli import COMMANDS
 from rl.trainer.config import AlgorithmName
 from tests.support.runs import rl
-from tests.support.samples import make_batch, make_trainer
+from tests.support.samples import make_pairs, make_trainer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -115,8 +115,10 @@ def test_the_trainer_logs_the_metrics_that_are_listed_for_its_algorithm(algorith
         if under == "all" or algorithm in under.split(", ")
         for key in re.findall(r"`(.*?)`", keys)
     }
-    with_kl = {"loss": {"kl_coef": 0.01}} if algorithm in ("grpo", "rloo") else {}
-    assert set(make_trainer(tiny_model, algorithm=algorithm, **with_kl).step(make_batch(), 1)) == listed
+    with_kl = {"loss": {"kl_coef": 0.01}} if algorithm in ("grpo", "rloo", "distill") else {}
+    teacher = {"teacher": {"name": str(tiny_model)}} if algorithm == "distill" else {}
+    trainer = make_trainer(tiny_model, algorithm=algorithm, **with_kl, **teacher)
+    assert set(trainer.step(make_pairs(), 1)) == listed
 
 
 def test_the_readme_lists_every_page():

@@ -1,5 +1,7 @@
-"""GRPO's and RLOO's gradients beside TRL's. TRL samples a batch; each takes it from rewards to a gradient."""
+"""Our gradients beside TRL's. Each takes a batch that TRL sampled, or a file of pairs, to a gradient."""
 
+import asyncio
+import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -11,10 +13,13 @@ from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 
 from rl.core.records import Group, Origin, Rollout, Trace
 from rl.model.loading import load_model
+from rl.model.tokenizer import load_tokenizer
 from rl.model.weights import write_weights
 from rl.orchestrator.batches.advantages import AdvantageFunction
 from rl.orchestrator.batches.batch import make_batch
+from rl.orchestrator.batches.pairs import PairSource
 from rl.orchestrator.config import OrchestratorConfig
+from rl.orchestrator.environments.task import load_task
 from rl.trainer.algorithms import ALGORITHMS
 from tests.support.models import build_model
 from tests.support.samples import gradient_of, make_trace, make_trainer, plain_scores, relative_error
@@ -31,6 +36,28 @@ CASES = {
         {"beta": 0.3, "num_iterations": 2, "use_bias_correction_kl": False},
     ),
     "rloo": ("rloo", {}, "RLOO", {"beta": 0.0}),
+    "sapo, off-policy": (
+        "grpo",
+        {"type": "sapo", "norm_type": "sequence"},
+        "GRPO",
+        {"beta": 0.0, "num_iterations": 2, "loss_type": "sapo"},
+    ),
+}
+PAIRS = [
+    {"prompt": "say a word:", "chosen": " tree", "rejected": " no, not today"},
+    {"prompt": "say a word:", "chosen": " river", "rejected": " rival"},
+    {"prompt": "count:", "chosen": " 1 2 3 4", "rejected": " 7"},
+]
+STILL = {"lr": 0.0, "max_norm": 0.0}
+TRL_OPTIONS = {
+    "learning_rate": 1e-3,
+    "max_grad_norm": 0,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
 }
 
 
@@ -54,18 +81,51 @@ def main() -> bool:
         with tempfile.TemporaryDirectory() as scratch:
             start = build_model(Path(scratch) / "start", initializer_range=0.1)
             theirs = run_trl(start, their_name, options)
-            still = {"lr": 0.0, "max_norm": 0.0}
-            ours = make_trainer(start, algorithm=algorithm, weights=theirs.folder, optim=still, loss=loss)
+            ours = make_trainer(start, algorithm=algorithm, weights=theirs.folder, optim=STILL, loss=loss)
             advantage = AdvantageFunction(ALGORITHMS[algorithm].advantage)
             batch = make_batch(1, groups(start, theirs.sampled), [], OrchestratorConfig(), advantage)
             metrics = ours.step(batch.samples, 1)
         errors.append(relative_error(gradient_of(ours.model), theirs.gradient))
-        print(
-            f"{name}: relative difference {errors[-1]:.1e} from TRL {trl.__version__} "
-            f"(norm {metrics['grad_norm']:.3f}, {metrics['clip_share']:.0%} of tokens clipped)"
+        remark = (
+            f"mismatch_kl {metrics['mismatch_kl']:.2g}, {metrics.get('clip_share', 0):.0%} of tokens clipped"
         )
+        report(name, errors[-1], metrics, remark)
+    with tempfile.TemporaryDirectory() as scratch:
+        errors.append(compare_dpo(build_model(Path(scratch) / "start", initializer_range=0.1)))
     print(f"Target: under {TARGET:g}.")
     return all(error < TARGET for error in errors)
+
+
+def report(name, error, metrics, remark):
+    print(
+        f"{name}: relative difference {error:.1e} from TRL {trl.__version__} "
+        f"(norm {metrics['grad_norm']:.3f}, {remark})"
+    )
+
+
+def compare_dpo(start):
+    """At the second step, when the weights have left the reference's."""
+    theirs, file = Capture(start.with_name("moved")), start.with_name("pairs.jsonl")
+    config = trl.DPOConfig(
+        str(start.with_name("trl")), per_device_train_batch_size=len(PAIRS), max_steps=2, **TRL_OPTIONS
+    )
+    trainer = trl.DPOTrainer(
+        str(start), args=config, train_dataset=Dataset.from_list(PAIRS), callbacks=[theirs]
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+
+    file.write_text("".join(json.dumps(pair) + "\n" for pair in PAIRS))
+    environment = {"id": "qa", "args": {"dataset_name": str(file), "raw_prompt": True, "reward": []}}
+    settings = OrchestratorConfig(batch_size=len(PAIRS), environment=environment)
+    source = PairSource(settings, uses_rewards=True, seed=0)
+    asyncio.run(source.fill(load_task(settings.environment, holdout=None), load_tokenizer(start)))
+    asyncio.run(source.sample_batch(1, Origin()))
+    ours = make_trainer(start, algorithm="dpo", weights=theirs.folder, optim=STILL)
+    metrics = ours.step(source.take().samples, 1)
+    error = relative_error(gradient_of(ours.model), theirs.gradient)
+    report("dpo", error, metrics, f"margin {metrics['pairs/margin']:.2f}")
+    return error
 
 
 def run_trl(start, name, options):
@@ -79,14 +139,7 @@ def run_trl(start, name, options):
         generation_kwargs={"sequence_bias": [[[AutoTokenizer.from_pretrained(start).eos_token_id], 3.0]]},
         temperature=TEMPERATURE,
         max_steps=options.get("num_iterations", 1),
-        learning_rate=1e-3,
-        max_grad_norm=0,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **TRL_OPTIONS,
         **options,
     )
     dataset = Dataset.from_dict({"prompt": PROMPTS})

@@ -1,6 +1,7 @@
 """The base of every config table, and the one table that all packages read."""
 
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -21,3 +22,13 @@ class ModelConfig(Config):
 
 def flag_name(key: Sequence[str]) -> str:
     return "--model-name" if tuple(key) == ("model", "name") else "--" + ".".join(key).replace("_", "-")
+
+
+def checked_base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.query:
+        raise ValueError("it would put a secret in the saved config; give the key through api_key_var")
+    # Reading the port raises ValueError for one that is no port.
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in url:
+        raise ValueError("it must look like http://127.0.0.1:8000/v1")
+    return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"

@@ -186,6 +186,9 @@ class Sample:
 
     rollout: Rollout
     advantage: float
+    draw: int = 0
+    teacher_logprobs: tuple[float, ...] = ()
+    """One for each sampled token, if the teacher is a server."""
 
 
 @dataclass(frozen=True, slots=True)

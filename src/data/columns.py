@@ -185,6 +185,9 @@ def locate(names: tuple[str, ...], columns: Columns) -> Places:
             continue
         found = (_find(name, names) for name in ((chosen,) if chosen else usual))
         places[part] = tuple(place for place in found if place)
+        if part == "prompt" and not (places[part] or chosen) and _find("rejected", names):
+            # Preference pairs may be two whole chats, whose beginning is the prompt.
+            places[part] = tuple(filter(None, [_find("chosen", names)]))
         if not places[part] and (chosen or part == "prompt"):
             raise _missing(part, chosen, names)
     return places
@@ -256,6 +259,10 @@ def _prompt_and_answer(
     if is_blank(prompt):
         raise ValueError("the prompt is empty")
     if isinstance(prompt, str):
+        if not columns.prompt and fold_name(places["prompt"][0].column) == "chosen":
+            raise ValueError(
+                "there is no prompt column, and chosen is text, not a chat that begins with the prompt"
+            )
         return prompt, answer, None
     if not isinstance(prompt, list | tuple):
         raise ValueError(

@@ -9,12 +9,13 @@ from ..core.config import Config
 from ..core.functions import built_in_or_own
 from ..trainer.config import BUILT_IN_ADVANTAGES, AdvantageType
 from .clients.config import ClientConfig
-from .environments.config import EnvironmentConfig, ReverseTextConfig
+from .environments.config import EnvironmentConfig, QAConfig, ReverseTextConfig
 
 
 class OfflineConfig(Config):
     data: str = Field(
-        min_length=1, description="A run's folder, or a table with prompt, completion and reward columns."
+        min_length=1,
+        description="A run's folder, or a table with prompt, completion and reward, or of pairs.",
     )
     min_reward: float | None = Field(None, description="Leave out the samples whose reward is below this.")
 
@@ -133,7 +134,7 @@ class OrchestratorConfig(Config):
     )
     sampling: SamplingConfig = Field(default_factory=SamplingConfig, description="How rollouts are sampled.")
     buffer: BufferConfig = Field(default_factory=SimpleConfig, description="Which problems are trained on.")
-    offline: OfflineConfig | None = Field(None, description="The samples that sft or ilql learns from.")
+    offline: OfflineConfig | None = Field(None, description="The samples that sft, ilql or dpo learns from.")
     client: ClientConfig = Field(default_factory=ClientConfig, description="How the server is reached.")
     eval: EvalConfig | None = Field(None, description="Evaluation on held-out problems.")
     callbacks: list[CallbackConfig] = Field([], description="A list of callbacks, called in order.")
@@ -145,6 +146,22 @@ class OrchestratorConfig(Config):
     @property
     def environments(self) -> list[EnvironmentConfig]:
         return self.environment if isinstance(self.environment, list) else [self.environment]
+
+    @property
+    def has_reward(self) -> bool:
+        return not any(isinstance(each, QAConfig) and not each.args.reward for each in self.environments)
+
+    def without_default_reward(self) -> Self:
+        """Where a table's reward is left unset, it has none."""
+
+        def ungraded(each: EnvironmentConfig) -> EnvironmentConfig:
+            if not isinstance(each, QAConfig) or "reward" in each.args.model_fields_set:
+                return each
+            return each.model_copy(update={"args": each.args.model_copy(update={"reward": []})})
+
+        given = self.environment
+        changed = list(map(ungraded, given)) if isinstance(given, list) else ungraded(given)
+        return self.model_copy(update={"environment": changed})
 
     def user_code(self) -> list[str]:
         """The plug-ins that a run with this config would execute."""

@@ -15,12 +15,14 @@ import torch
 from ..core.concurrency import JobThread, wait_until_done
 from ..core.disk import files_under, sync, writing
 from ..core.errors import RunError, WriteFailed
+from ..core.records import Sample
 from ..trainer.errors import Diverged, LossFailed, StepCancelled, StepFailed, describe_failure
 from ..trainer.handover import HandOver
 from ..trainer.trainer import Trainer
 from .batches.batch import Batch
 from .clients.client import InferenceClient
 from .clients.dialects import Weights
+from .clients.teacher import ServerTeacher
 
 T = TypeVar("T")
 
@@ -55,10 +57,13 @@ class Learner:
         timeout: float,
         sharing: Sharing,
         streams: bool,
+        teacher: ServerTeacher | None = None,
     ) -> None:
         """`client` is None in a run that never samples. One that `streams` changes weights in flight."""
         self._sharing, self._streams = sharing, streams
-        self._trainer = trainer
+        self._trainer, self._teacher = trainer, teacher
+        self._scored: dict[int, list[Sample]] = {}
+        """By step, the samples of the queued batches with the teacher's logprobs."""
         self._client = client
         self._scratch = scratch
         self._timeout = timeout
@@ -72,15 +77,24 @@ class Learner:
         # After a rewind, the same version number stands for other weights.
         self._launch = uuid.uuid4().hex[:12]
 
+    async def prepare(self, batches: Sequence[Batch]) -> None:
+        """Have a teacher's server score those that it has not yet. May be cancelled and called again."""
+        for batch in batches:
+            if self._teacher is not None and batch.step not in self._scored:
+                self._scored[batch.step] = await self._teacher.score(batch.samples)
+
     async def make_room(self, batch: Batch) -> None:
         """Put the servers to sleep, if training on `batch` needs their memory."""
         if self._client is not None and (self._sharing.gpu or self._is_long_turn(batch)):
             await self._client.sleep()
 
     def start_step(self, batch: Batch) -> Future[dict[str, float]]:
+        samples = self._scored[batch.step] if self._teacher else batch.samples
+        self._scored.pop(batch.step - 1, None)
+
         def train() -> dict[str, float]:
             started = time.perf_counter()
-            metrics = self._trainer.step(batch.samples, batch.step)
+            metrics = self._trainer.step(samples, batch.step)
             if self._is_long_turn(batch):
                 self._trainer.release_memory()
             return {**metrics, "time/train": time.perf_counter() - started}

@@ -31,6 +31,7 @@ class Prefetcher:
     async def load(self) -> Batch:
         """The next step's batch. It stays queued until `take`."""
         await self._sample_through(self.progress.step + 1)
+        await self.grace.allow(self.learner.prepare(self.source.batches[:1]))
         # Before training starts, since that changes the weights.
         if self._next_batch <= self._last_to_prefetch:
             with self._tolerate_past_the_end():
@@ -42,6 +43,8 @@ class Prefetcher:
         try:
             with self._tolerate_past_the_end():
                 await self._sample_through(self._last_to_prefetch)
+            needed = [batch for batch in self.source.batches if batch.step <= self.max_steps]
+            await self.grace.allow(self.learner.prepare(needed))
         except Exception as error:
             return error
         return None

@@ -15,10 +15,11 @@ from ..core.errors import RunError, UserError
 from ..core.records import Origin
 from ..core.stateful import Stateful
 from ..model.devices import pick_device
-from ..model.source import ModelSource
+from ..model.source import ModelSource, with_weights
 from ..model.tokenizer import ChatTokenizer, load_tokenizer
 from ..orchestrator.batches.batch import BatchSource
 from ..orchestrator.batches.offline import OfflineSource
+from ..orchestrator.batches.pairs import PairSource, has_pairs
 from ..orchestrator.batches.queue import BatchQueue
 from ..orchestrator.batches.stream import BatchStream
 from ..orchestrator.callbacks import Callbacks, RunControl
@@ -26,6 +27,7 @@ from ..orchestrator.checkpoint.manager import CheckpointManager
 from ..orchestrator.checkpoint.problems import HELD_OUT, HeldOutPart
 from ..orchestrator.clients.check import PROMPT, ServerCheck
 from ..orchestrator.clients.client import InferenceClient, ServerInfo
+from ..orchestrator.clients.teacher import ServerTeacher
 from ..orchestrator.environments.task import Task, inexact_grading, load_task
 from ..orchestrator.evaluation import Evaluator, require_held_out
 from ..orchestrator.grace import Grace
@@ -48,6 +50,7 @@ from .resume.plan import LaunchPlan
 from .resume.problems import saved_problems
 from .resume.record import PART, LaunchPart, LaunchRecord
 from .serving import Serving, vllm_shares_gpus
+from .teacher import Teaching, open_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ logger = logging.getLogger(__name__)
 class _Servers:
     client: InferenceClient
     sampler: RoutedSampler
+    teacher: ServerTeacher | None
     inexact_reason: str | None
 
 
@@ -77,11 +81,12 @@ class Builder:
         callbacks = Callbacks(settings.callbacks, record.grader)
         # Before the model loads, so that a mistake in the data shows at once.
         task, tokenizer, data = await self.load_data(record)
+        teaching = await open_teacher(self.plan, tokenizer, self.cleanup)
         if self._takes_turns:
             # Each would load on all the cores, and their threads would spin on each other's.
-            sampling, trainer = await self._sampling(task, tokenizer), self.trainer()
+            sampling, trainer = await self._sampling(task, tokenizer, teaching), self.trainer()
         else:
-            trainer, sampling = self.trainer(), await self._sampling(task, tokenizer)
+            trainer, sampling = self.trainer(), await self._sampling(task, tokenizer, teaching)
         with writing(self.folder.scratch):
             trainer.use_scratch(self.folder.scratch)
 
@@ -174,9 +179,15 @@ class Builder:
     def trainer(self) -> Trainer:
         self.display.show_activity("Loading the model")
         torch.set_num_threads(self.threads.trainer)
-        return self.ranks.trainer(self.settled, self.source, self.threads.trainer, self.folder.scratch)
+        source = self.plan.teacher if self.settled.trainer.teacher else None
+        teacher = source and with_weights(source)
+        return self.ranks.trainer(
+            self.settled, self.source, self.threads.trainer, self.folder.scratch, teacher
+        )
 
-    async def _sampling(self, task: Task | None, tokenizer: ChatTokenizer) -> _Servers | None:
+    async def _sampling(
+        self, task: Task | None, tokenizer: ChatTokenizer, teaching: Teaching
+    ) -> _Servers | None:
         if self.serving is None or task is None:
             return None
         client = self.serving.client()
@@ -185,8 +196,10 @@ class Builder:
         served = await self.serving.connect(client)
         check_servers(self.plan.config, self.source, [replica.card for replica in client.replicas])
         timeout = self.plan.config.orchestrator.environment_timeout
-        sampler = RoutedSampler(task, client, tokenizer, seq_len=self._seq_len(served), timeout=timeout)
-        return _Servers(client, sampler, served.inexact_reason)
+        sampler = RoutedSampler(
+            task, client, tokenizer, seq_len=self._seq_len(served, teaching.longest_rollout), timeout=timeout
+        )
+        return _Servers(client, sampler, teaching.server, served.inexact_reason or teaching.inexact_reason)
 
     def _evaluator(self, task: Task | None, sampling: _Servers | None) -> Evaluator | None:
         settings = self.plan.config.orchestrator
@@ -211,6 +224,7 @@ class Builder:
                 gpu=vllm_shares_gpus(self.plan.config),
             ),
             streams=self.plan.config.is_streaming,
+            teacher=sampling.teacher if sampling else None,
         )
         self.cleanup.callback(learner.close)
         if client is not None:
@@ -230,6 +244,11 @@ class Builder:
     def _buffer(self, task: Task | None, origin: Origin) -> Buffer:
         assert task is not None
         config, settings = self.plan.config, self.plan.config.orchestrator
+        if config.method.from_data and has_pairs(task.train.dataset.column_names):
+            logger.warning(
+                "With a reward, the pairs come from the model's own rollouts, and not from the data's chosen "
+                "and rejected. To train on those, give no --reward, or give --orchestrator.offline.data."
+            )
         # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
         problems = replace(task.train, keeps_scores=settings.keep_scores)
@@ -239,8 +258,8 @@ class Builder:
 
     async def _offline(self, task: Task | None, tokenizer: ChatTokenizer) -> OfflineSource:
         config = self.plan.config
-        uses_rewards = config.method.source == "scored_examples"
-        source = OfflineSource(config.orchestrator, uses_rewards=uses_rewards, seed=config.seed)
+        kind = PairSource if config.method.source == "pairs" else OfflineSource
+        source = kind(config.orchestrator, uses_rewards=config.method.source != "examples", seed=config.seed)
         if task and not self.plan.restores_data:
             await source.fill(task, tokenizer)
         return source
@@ -279,16 +298,15 @@ class Builder:
         await check.run()
         learner.after_publishing = check.after_update
 
-    def _seq_len(self, served: ServerInfo) -> int:
+    def _seq_len(self, served: ServerInfo, of_teacher: int | None) -> int:
         seq_len = self.plan.config.orchestrator.seq_len
-        if served.max_model_len is None or seq_len <= served.max_model_len:
-            return seq_len
-        logger.warning(
-            "seq_len is %d, but the server takes %d tokens, so that is the limit.",
-            seq_len,
-            served.max_model_len,
-        )
-        return served.max_model_len
+        for who, limit in (("server", served.max_model_len), ("teacher", of_teacher)):
+            if limit is not None and limit < seq_len:
+                logger.warning(
+                    "seq_len is %d, but the %s takes %d tokens, so that is the limit.", seq_len, who, limit
+                )
+                seq_len = limit
+        return seq_len
 
     def _restore(self, manager: CheckpointManager, source: BatchSource, progress: Progress) -> None:
         if self.plan.resume is None:

@@ -12,8 +12,7 @@ from ..core.config import flag_name
 from ..core.errors import UserError
 from ..model.source import ModelSource, adapter_base, is_adapter, read_json_object
 from ..orchestrator.environments.config import QAConfig
-from ..trainer.algorithms import ALGORITHMS
-from ..trainer.config import BUILT_IN_ADVANTAGES
+from ..trainer.algorithms import ALGORITHMS, loss_reads
 from .config import LogConfig, RunConfig
 from .dump import saved_table, to_toml
 from .ranks import check_workers
@@ -37,6 +36,7 @@ _SAMPLING_KEYS = (
     "orchestrator.sampling.temperature",
     "orchestrator.buffer",
 )
+_BUFFERS_BY_REWARD = ("online-difficulty", "difficulty-pool", "adaptive")
 _SERVER_KEYS = (
     "orchestrator.sampling.max_tokens",
     "orchestrator.sampling.stop",
@@ -69,7 +69,10 @@ def check_algorithm(config: RunConfig) -> None:
         if changed := _first_changed(config, key):
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
-    if config.advantage in BUILT_IN_ADVANTAGES and config.orchestrator.rollouts_per_example == 1:
+    _check_reward(config)
+    _check_teacher(config)
+    is_own = config.advantage in config.user_code()
+    if config.advantage and not is_own and config.orchestrator.rollouts_per_example == 1:
         raise UserError(
             f"--algorithm {config.algorithm} compares the rollouts of one problem, so with one it would "
             "train nothing. Raise --orchestrator.rollouts-per-example, or use --algorithm ppo."
@@ -97,6 +100,37 @@ def _check_template_kwargs(config: RunConfig) -> None:
     )
     if config.model.chat_template_kwargs and all(is_raw):
         raise UserError("raw_prompt uses no chat template, so chat_template_kwargs would change nothing.")
+
+
+def _check_reward(config: RunConfig) -> None:
+    settings = config.orchestrator
+    if settings.has_reward:
+        return
+    uses = {
+        f"--algorithm {config.algorithm}": config.method.needs_reward,
+        "An evaluation": settings.eval is not None,
+        f"--buffer.type {settings.buffer.type}": settings.buffer.type in _BUFFERS_BY_REWARD,
+    }
+    if use := next((name for name, applies in uses.items() if applies), None):
+        way = " With one, give the pairs as --orchestrator.offline.data." * (config.method.source == "pairs")
+        raise UserError(f"{use} needs a reward, and this run has none. Give --reward.{way}")
+
+
+def _check_teacher(config: RunConfig) -> None:
+    teacher = config.method.settled(config.trainer).teacher
+    is_read = loss_reads(config.trainer, "teacher_logprobs")
+    if teacher is None and (is_read or config.method.teacher_coef):
+        who = f"The loss {config.trainer.loss.type}" if is_read else f"--algorithm {config.algorithm}"
+        raise UserError(f"{who} needs a teacher. Give --trainer.teacher.name, or --trainer.teacher.base-url.")
+    if teacher and not (teacher.coef or is_read):
+        raise UserError(
+            "The teacher would have no effect. Give --trainer.teacher.coef above 0 to add its term to the "
+            "reward's, or leave that out and use --algorithm distill."
+        )
+    if teacher and teacher.base_url in config.orchestrator.client.base_urls:
+        raise UserError(
+            f"{teacher.base_url} is sent the student's weights, so it cannot also be the teacher."
+        )
 
 
 def check_servers(config: RunConfig, source: ModelSource, cards: Sequence["ModelCard"]) -> None:
@@ -132,8 +166,13 @@ def _ignored_keys(config: RunConfig) -> Iterator[tuple[str, str]]:
     for name, other in ALGORITHMS.items():
         if other.table not in (None, config.method.table):
             yield f"trainer.{other.table}", f"it is for --algorithm {name}"
+    if config.method.teacher_coef is None:
+        taught = (name for name, other in ALGORITHMS.items() if other.teacher_coef is not None)
+        yield "trainer.teacher", f"it is for --algorithm {' or '.join(taught)}"
     if not config.is_offline:
-        offline = (name for name, other in ALGORITHMS.items() if other.source != "rollouts")
+        offline = (
+            name for name, other in ALGORITHMS.items() if (other.from_data or other).source != "rollouts"
+        )
         yield "orchestrator.offline", f"it is for --algorithm {' or '.join(offline)}"
     for key, reason in config.method.ignores.items():
         # Naming the algorithm's own advantage changes nothing.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..core.config import Config, ModelConfig
 from ..orchestrator.checkpoint.config import CheckpointConfig
@@ -63,7 +63,8 @@ class RunConfig(Config):
     @property
     def method(self) -> Algorithm:
         """The algorithm's entry in the table."""
-        return ALGORITHMS[self.algorithm]
+        entry, settings = ALGORITHMS[self.algorithm], self.orchestrator
+        return entry.from_data if entry.from_data and (settings.offline or not settings.has_reward) else entry
 
     @property
     def advantage(self) -> str | None:
@@ -94,6 +95,14 @@ class RunConfig(Config):
     def user_code(self) -> list[str]:
         """The plug-ins that a run with this config would execute."""
         return [*self.orchestrator.user_code(), *self.trainer.user_code()]
+
+    @field_validator("orchestrator")
+    @classmethod
+    def _grades_only_if_asked(cls, settings: OrchestratorConfig, info: ValidationInfo) -> OrchestratorConfig:
+        entry = ALGORITHMS[info.data.get("algorithm", "grpo")]
+        # An evaluation asks for a reward too, unless that would turn a file of pairs into problems.
+        is_asked = settings.eval and (settings.offline or not entry.from_data)
+        return settings if entry.needs_reward or is_asked else settings.without_default_reward()
 
     @field_validator("output_dir")
     @classmethod

@@ -86,12 +86,20 @@ class Ranks:
             arguments = {"rank": rank, "world_size": workers, "store_file": self._rank_info.store_file}
             self._children.append(Child(f"{__name__}:follow_as_child", arguments, grace=_ORPHAN_SECONDS))
 
-    def trainer(self, config: RunConfig, source: ModelSource, threads: int, scratch: Path) -> "Trainer":
+    def trainer(
+        self,
+        config: RunConfig,
+        source: ModelSource,
+        threads: int,
+        scratch: Path,
+        teacher: ModelSource | None = None,
+    ) -> "Trainer":
         from ..trainer.trainer import Trainer
 
         arguments: dict[str, Any] = {
             "config": config.trainer,
             "source": source,
+            "teacher": teacher,
             "max_steps": config.max_steps,
             "seed": config.seed,
             "micro_batch_size": config.orchestrator.micro_batch_size,

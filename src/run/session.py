@@ -39,6 +39,7 @@ def launch_record(builder: Builder) -> LaunchRecord:
     return LaunchRecord(
         run_id=saved.run_id if saved else uuid.uuid4().hex,
         model_pin=builder.source.pin,
+        teacher_pin=plan.teacher.pin if plan.teacher else None,
         date=(saved and saved.date) or date.today(),
         grader=run_fingerprint(plan.config.orchestrator.environments),
         earlier_stages=saved.earlier_stages if saved else read_lineage(builder.source.path),

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator, model_validator
 
-from ..core.config import Config
+from ..core.config import Config, checked_base_url
 from ..core.errors import UserError
 from ..core.functions import built_in_or_own
 from ..model.adapter_config import LoraConfig
 
-AlgorithmName = Literal["grpo", "rloo", "ppo", "ilql", "sft"]
+AlgorithmName = Literal["grpo", "rloo", "ppo", "ilql", "sft", "distill", "dpo"]
 
 AdvantageType = Literal["grpo", "drgrpo", "drgrpo-negclipped", "rloo", "opo", "maxrl"]
 BUILT_IN_ADVANTAGES: tuple[str, ...] = get_args(AdvantageType)
@@ -180,6 +180,43 @@ class ILQLConfig(Config):
     top_k: int = Field(20, ge=1, description="Decode among this many best tokens. Saved with the heads.")
 
 
+class DPOConfig(Config):
+    beta: float = Field(0.1, gt=0, description="How strongly the policy is tied to the starting model.")
+
+
+class TeacherConfig(Config):
+    name: str | None = Field(
+        None,
+        min_length=1,
+        description="A Hugging Face model name or a model folder; or its name at base_url.",
+    )
+    revision: str | None = Field(None, description="The branch, tag or commit of a teacher on the hub.")
+    base_url: str | None = Field(
+        None, description="A vLLM server or `rl serve` that holds the teacher. Unset, the trainer loads it."
+    )
+    api_key_var: str | None = Field(
+        None, pattern=r"^[A-Z_][A-Z0-9_]*$", description="The environment variable that holds its key."
+    )
+    coef: float | None = Field(
+        None, ge=0, description="The weight of log(teacher / policy) in a token's advantage; 1 under distill."
+    )
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        return None if url is None else checked_base_url(url.strip())
+
+    @model_validator(mode="after")
+    def _is_in_one_place(self) -> Self:
+        if self.name is None and self.base_url is None:
+            raise ValueError("give the teacher's name, or the base_url of its server")
+        if self.revision and self.base_url:
+            raise ValueError("revision is for a teacher that the trainer loads, not for one at base_url")
+        if self.api_key_var and not self.base_url:
+            raise ValueError("api_key_var only applies with a base_url")
+        return self
+
+
 OptimizerConfig = Annotated[AdamWConfig | SGDConfig, Field(discriminator="type")]
 SchedulerConfig = Annotated[
     ConstantSchedulerConfig | LinearSchedulerConfig | CosineSchedulerConfig, Field(discriminator="type")
@@ -226,11 +263,17 @@ class TrainerConfig(Config):
     lora: LoraConfig | None = Field(None, description="Train a LoRA adapter. Any key of it turns it on.")
     ppo: PPOConfig | None = Field(None, description="For --algorithm ppo.")
     ilql: ILQLConfig | None = Field(None, description="For --algorithm ilql.")
+    dpo: DPOConfig | None = Field(None, description="For --algorithm dpo.")
+    teacher: TeacherConfig | None = Field(None, description="A model that scores the policy's tokens.")
 
     @property
     def pass_tokens(self) -> int:
         """A trainer that no launch has chosen for has a default."""
         return self.micro_batch_tokens or 2048
+
+    @property
+    def local_teacher(self) -> TeacherConfig | None:
+        return None if self.teacher is None or self.teacher.base_url else self.teacher
 
     def user_code(self) -> list[str]:
         """The plug-ins that every rank would execute."""

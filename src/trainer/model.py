@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..model.adapters import Adapter
 from ..model.blocks import checkpoint_activations
@@ -62,19 +63,20 @@ class TrainedModel:
             self._adapter_files = for_adapter(files, tokenizer.class_name)
         # Probed on the starting model, so that a resumed run takes the same path as its twin.
         held_in = self._dtype if self._adapter else torch.float32
-        with communicator.probing(self.language_model), widened(held_in):
-            scorer, nodes = Scorer.of(self.language_model), BLOCK_NODES[self._device.type]
-            fuse_sinks(scorer)
-            self.largest_tree = largest_tree(scorer)
-            scorer = replace(scorer, routes_rows=self.largest_tree > 0)
-            if min(self.largest_tree, config.pass_tokens) > nodes and takes_blocks(scorer):
-                scorer = replace(scorer, block_nodes=nodes)
+        self._pass_tokens = config.pass_tokens
+        scorer, self.largest_tree = self._probe(self.language_model, held_in)
         self.reference = self._keep_reference(scorer) if needs_reference else None
         """A way to borrow the starting model."""
         if config.activation_checkpointing:
             checkpoint_activations(self.language_model)
         self.scorer = self._place(scorer)
         self._heads: Heads | None = None
+
+    def load_frozen(self, source: ModelSource) -> tuple[Scorer, int]:
+        """Another model, placed as this one is, and the largest tree that it takes."""
+        model = self._communicator.load(source.path, self._device, self._dtype).requires_grad_(False)
+        scorer, tree_size = self._probe(model, self._dtype)
+        return self._place(scorer), tree_size
 
     def add_heads(self, heads: Heads) -> None:
         """They go on from the starting model's, if it has heads of this kind."""
@@ -161,6 +163,16 @@ class TrainedModel:
             for name, parameter in empty_model(self._source.path).named_parameters():
                 if not parameter.requires_grad:
                     self.language_model.get_parameter(name).requires_grad_(False)
+
+    def _probe(self, model: PreTrainedModel, held_in: torch.dtype) -> tuple[Scorer, int]:
+        with self._communicator.probing(model), widened(held_in):
+            scorer, nodes = Scorer.of(model), BLOCK_NODES[self._device.type]
+            fuse_sinks(scorer)
+            tree_size = largest_tree(scorer)
+            scorer = replace(scorer, routes_rows=tree_size > 0)
+            if min(tree_size, self._pass_tokens) > nodes and takes_blocks(scorer):
+                scorer = replace(scorer, block_nodes=nodes)
+        return scorer, tree_size
 
     def _keep_reference(self, policy: Scorer) -> Callable[[], AbstractContextManager[Scorer]]:
         if self._adapter is not None:

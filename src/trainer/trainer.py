@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
 from statistics import fmean
@@ -25,6 +25,7 @@ from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ..model.devices import must_fit
 from ..model.kernels.logprobs import Targets
+from ..model.scorer import Scorer
 from ..model.source import ModelSource
 from ..model.tree import build_rows
 from ..model.tree_support import why_no_tree
@@ -40,6 +41,7 @@ from .handover import HandOver
 from .model import TrainedModel
 from .objectives.base import Objective
 from .optimizer import Optimizer
+from .teacher import LocalTeacher
 
 logger = logging.getLogger(__name__)
 
@@ -90,29 +92,31 @@ class Trainer:
         micro_batch_size: int | None,
         algorithm: AlgorithmName = "grpo",
         weights: Path | None = None,
+        teacher: ModelSource | None = None,
         communicator: Communicator = ALONE,
     ) -> None:
         """`source` is the run's starting model and its KL reference; `weights` replace only the policy's."""
         check_schedule(config.scheduler, max_steps)
         self._algorithm = ALGORITHMS[algorithm]
-        if config.loss.norm_type is None:
-            config = config.model_copy(
-                update={"loss": config.loss.model_copy(update=self._algorithm.loss_defaults)}
-            )
+        config = self._algorithm.settled(config)
         self._config, self._max_steps, self._seed = config, max_steps, seed
         self._communicator = communicator
         self._trained = TrainedModel(
             config, source, seed, communicator, needs_reference=self._algorithm.needs_reference(config)
         )
         self.model = self._trained.language_model
-        packer = Packer.for_model(
-            self.model,
-            max_tokens=config.pass_tokens,
-            max_segments=micro_batch_size,
-            largest_tree=self._trained.largest_tree,
-            block_nodes=self._trained.scorer.block_nodes,
-            is_rounded=self._trained.scorer.dtype != torch.float32,
-        )
+
+        def packer_for(scorer: Scorer, largest_tree: int) -> Packer:
+            return Packer.for_model(
+                scorer.model,
+                max_tokens=config.pass_tokens,
+                max_segments=micro_batch_size,
+                largest_tree=largest_tree,
+                block_nodes=scorer.block_nodes,
+                is_rounded=scorer.dtype != torch.float32,
+            )
+
+        packer = packer_for(self._trained.scorer, self._trained.largest_tree)
         self.no_tree_reason = None if packer.largest_tree else why_no_tree(self.model)
         if self.no_tree_reason:
             logger.info(
@@ -124,6 +128,15 @@ class Trainer:
         self._passes = Passes(
             self._trained.scorer, self._trained.reference, packer, communicator, self._end_if_cancelled
         )
+        self._columns, self._teacher = self._algorithm.columns, None
+        if teacher is not None:
+            scorer, largest_tree = self._trained.load_frozen(teacher)
+            passes = replace(
+                self._passes, policy=scorer, reference=None, packer=packer_for(scorer, largest_tree)
+            )
+            self._teacher = LocalTeacher(passes)
+        elif config.teacher:
+            self._columns += ("teacher_logprobs",)
         if weights is not None:
             self._trained.load(weights)
         self._determinism = Determinism(self.model.device, is_wanted=config.deterministic)
@@ -208,7 +221,7 @@ class Trainer:
 
     def step(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
         """Train on `samples`. `StepCancelled`, `StepFailed` and `LossFailed` leave the trainer as it was."""
-        batch = TrainBatch.of(segments_of(samples, self._windows, self._algorithm.columns))
+        batch = TrainBatch.of(segments_of(samples, self._windows, self._columns))
         self._note_long_traces(batch)
         return self._train(batch, step)
 
@@ -243,6 +256,8 @@ class Trainer:
         updates = []
         try:
             with self._determinism.repeatable(derive_seed(self._seed, "trainer", step)), torch.enable_grad():
+                if self._teacher is not None:
+                    batch = replace(batch, segments=self._teacher.score(batch.segments))
                 for minibatch in self.objective.minibatches(batch, step):
                     self.forward_backward(minibatch, self.objective)
                     updates.append(self.optim_step(lr))

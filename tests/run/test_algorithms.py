@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import string
 from pathlib import Path
 from statistics import fmean
 
@@ -10,8 +11,8 @@ import pytest
 import tomli
 from safetensors.torch import load, save_file
 
-from tests.support.models import build_model
-from tests.support.runs import LETTERS, Runner, assert_twins, read_rows, rl, write_config
+from tests.support.models import ARCHITECTURES, build_model, build_tokenizer
+from tests.support.runs import LETTERS, PLUGINS, Runner, assert_twins, read_rows, rl, write_config
 from tests.support.server import running_server
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ ILQL = [
 PPO = ["--algorithm", "ppo", "--trainer.ppo", '{"epochs": 2, "minibatches": 2, "kl_target": 1}']
 LORA = ["--trainer.lora.rank", 8, "--trainer.lora.alpha", 8]
 LONGER = ["--max-steps", 25, "--ckpt.interval", 25, "--eval.interval", 25]
+LOSS, ADVANTAGE = "--trainer.loss.type", "--orchestrator.advantage-type"
 VARIANTS = {
     "grpo": ["--trainer.loss.entropy-coef", 0.001],
     "rloo": ["--algorithm", "rloo", "--trainer.loss.kl-coef", 0.01],
@@ -38,6 +40,19 @@ VARIANTS = {
     "replay with windows": [*WINDOWS, "--buffer.type", "replay", "--buffer.share", 0.5],
     "ppo with windows and lora": [*PPO, *WINDOWS, *LORA],
     "ilql with windows": [*ILQL, *WINDOWS],
+    "dppo with maxrl": [LOSS, "dppo", ADVANTAGE, "maxrl", "--trainer.optim.eps", 1e-7],
+    "sapo with an own advantage, a length penalty and a teacher": [
+        *(LOSS, "sapo", ADVANTAGE, f"{PLUGINS / 'own_algorithms.py'}:shortest_first"),
+        *("--orchestrator.length-penalty.coef", 0.1, "--trainer.teacher.coef", 0.1),
+    ],
+    "distill with a copy of its loss": [
+        "--algorithm",
+        "distill",
+        LOSS,
+        f"{ROOT}/examples/my_algorithm.py:loss",
+    ],
+    "dpo": ["--algorithm", "dpo"],
+    "dpo from a file": ["--algorithm", "dpo", SAMPLES],
 }
 
 
@@ -75,10 +90,26 @@ def offline(tiny_model, tmp_path):
     return Runner(config, tmp_path)
 
 
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    """A model that prefers letters, whatever it is asked."""
+    sizes = {**ARCHITECTURES["llama"], "tie_word_embeddings": False}
+    folder = build_model(tmp_path_factory.mktemp("teacher"), "phi", **sizes)
+    weights = load((folder / "model.safetensors").read_bytes())
+    weights["lm_head.bias"][build_tokenizer().encode(string.ascii_letters)] = 5.0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 @pytest.fixture
-def flags_of(samples):
+def flags_of(samples, teacher):
     def flags(variant):
         given = VARIANTS[variant]
+        if "distill" in given or "--trainer.teacher.coef" in given:
+            return [*given, "--trainer.teacher.name", teacher]
+        if SAMPLES in given:
+            rows = [{"prompt": f"say {n}", "chosen": "abcd", "rejected": f"{n}-{n}!"} for n in range(10)]
+            return [*given, write_rows(samples, rows), "--orchestrator.rollouts-per-example", 8]
         if "ilql" in given or "sft" in given:
             given = [*given, "--orchestrator.rollouts-per-example", 8, "--orchestrator.batch-size", 24]
         return [*given, SAMPLES, samples] if "ilql" in given else given

@@ -3,6 +3,8 @@
 import copy
 import random
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -48,7 +50,17 @@ def make_batch(seed=0):
     ]
 
 
+def make_pairs(seed=0):
+    """Three pairs, of which two share a prompt and one has two traces, and a rollout that is in none."""
+    places = [(0, 1), (1, 1), (0, -1), (1, -1), (1, 0), (2, 1), (2, -1)]
+    return [
+        replace(each, draw=draw, advantage=side)
+        for each, (draw, side) in zip(make_batch(seed), places, strict=True)
+    ]
+
+
 def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, algorithm="grpo", **config):
+    teacher = config.get("teacher", {}).get("name")
     return Trainer(
         TrainerConfig.model_validate({"device": "cpu", **config}),
         ModelSource("tiny", folder, "pin"),
@@ -57,6 +69,7 @@ def make_trainer(folder, *, max_steps=10, micro_batch_size=None, weights=None, a
         micro_batch_size=micro_batch_size,
         algorithm=algorithm,
         weights=weights,
+        teacher=teacher and ModelSource("teacher", Path(teacher), "pin"),
     )
 
 

@@ -63,6 +63,8 @@ class Outputs:
 def run_evaluation(settings: EvalSettings, split: Split | None, outputs: Outputs) -> Evaluation:
     outputs.check()
     orchestrator = settings.config.orchestrator
+    if not orchestrator.has_reward:
+        raise UserError("An evaluation needs a reward, and these settings have none. Give --reward.")
     holdout = orchestrator.eval.holdout if orchestrator.eval else None
     with closing(load_task(orchestrator.environment, holdout=holdout)) as task:
         if split is None:

@@ -44,8 +44,9 @@ class Advisor:
 
 
 def _no_spread(config: RunConfig, curves: Curves) -> str | None:
-    # Without group advantages, equal rewards can still teach.
-    if config.method.advantage is None or (share := _most(curves["reward/no_spread_share"])) is None:
+    # Without group advantages, or beside a teacher, equal rewards can still teach.
+    is_idle = config.method.advantage and not config.trainer.teacher
+    if not is_idle or (share := _most(curves["reward/no_spread_share"])) is None:
         return None
     settings = config.orchestrator
     fix = f"Raise --orchestrator.rollouts-per-example (now {settings.rollouts_per_example})"

@@ -50,10 +50,14 @@ class Vocabulary:
         """The tokens that are never split, such as a template's markers."""
         return {token: added.content for token, added in self._tokenizer.added_tokens_decoder.items()}
 
+    @property
+    def ids_by_token(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenizers whose ids stand for the same tokens."""
-        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        vocabulary = sorted(self.ids_by_token.items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
     @cached_property

@@ -43,8 +43,15 @@ def maxrl(rewards: list[float]) -> list[float]:
     return [(reward - mean) / mean if mean else 0.0 for reward in rewards]
 
 
+def pair(rewards: list[float]) -> list[float]:
+    """DPO's: 1 for the first of the best, and -1 for the first of the worst."""
+    sides = {rewards.index(max(rewards)): 1.0, rewards.index(min(rewards)): -1.0}
+    return [sides.get(index, 0.0) for index in range(len(rewards))]
+
+
 _BUILT_IN: Mapping[str, Callable[..., list[float]]] = {
-    each.__name__.replace("_", "-"): each for each in (grpo, drgrpo, drgrpo_negclipped, rloo, opo, maxrl)
+    each.__name__.replace("_", "-"): each
+    for each in (grpo, drgrpo, drgrpo_negclipped, rloo, opo, maxrl, pair)
 }
 
 

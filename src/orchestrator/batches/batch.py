@@ -44,7 +44,9 @@ class Batch:
     @property
     def samples(self) -> list[Sample]:
         trained = (entry for entry in self.entries if entry.status in (TRAINED, REPLAYED))
-        return [Sample(replace(e.rollout, reward=e.trained_reward), e.advantage or 0.0) for e in trained]
+        return [
+            Sample(replace(e.rollout, reward=e.trained_reward), e.advantage or 0.0, e.draw) for e in trained
+        ]
 
 
 def make_batch(
@@ -76,6 +78,9 @@ def make_batch(
         for drop in dropped
         for rollout in drop.group.rollouts
     ]
+    if not config.has_reward:
+        # The zeros that stand in for rewards on the way through the buffer are nobody's verdict.
+        entries = [replace(entry, rollout=replace(entry.rollout, reward=None)) for entry in entries]
     statuses = Counter(entry.status for entry in entries)
     return Batch(
         step=step,
@@ -83,7 +88,7 @@ def make_batch(
         groups=len(groups),
         dropped=dict(Counter(drop.reason for drop in dropped)),
         metrics={
-            **_reward_metrics(groups),
+            **_reward_metrics(groups if config.has_reward else ()),
             **{name: sum(values) / len(values) for name, values in figures.items()},
             **_completion_metrics(groups),
             "policy_lag/max": _largest_lag(step, [*groups, *replayed]),

@@ -58,8 +58,8 @@ class ExampleReader:
     def read(self, config: OfflineConfig | None) -> Iterable[Example]:
         if config is None:
             return self._answers()
-        logs = _rollout_logs(Path(config.data).expanduser())
-        rows = _log_rows(logs) if logs else _table_rows(config.data, self._columns)
+        logs = rollout_logs(Path(config.data).expanduser())
+        rows = log_rows(logs) if logs else table_rows(config.data, self._columns)
         examples = self._samples(rows, config, bool(logs))
         # Imitating every rollout of a run would teach its mistakes too.
         return self._best_of_each(examples) if logs and not self._needs_rewards else examples
@@ -77,7 +77,7 @@ class ExampleReader:
                 # As for the rewards, a list of texts offers several right answers.
                 if isinstance(answer, list) and all(isinstance(each, str) for each in answer):
                     several, answer = several + (len(answer) > 1), answer[0]
-                yield Example(problem, True, _completion(answer, where))
+                yield Example(problem, True, as_completion(answer, where))
         if several:
             logger.warning(
                 "%d answers are lists of texts, and the first of each is trained. "
@@ -147,7 +147,7 @@ def _find(catalog: Catalog, problem_id: str) -> Problem | None:
     return catalog.problem(row)
 
 
-def _rollout_logs(path: Path) -> list[Path]:
+def rollout_logs(path: Path) -> list[Path]:
     """In the order of their steps. `path` may be a run's folder, its `rollouts/`, or one file of that."""
     try:
         found = [*path.glob(f"{ROLLOUTS}/*"), *path.glob("*")] if path.is_dir() else [path]
@@ -161,7 +161,7 @@ def _rollout_logs(path: Path) -> list[Path]:
     return [steps[step] for step in sorted(steps)]
 
 
-def _log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
     for file in files:
         for number, line in enumerate(read_text(file).split("\n"), 1):
             if not line.strip():
@@ -178,7 +178,7 @@ def _log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
                 yield f"{file}, line {number}", row
 
 
-def _table_rows(name: str, columns: Columns) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def table_rows(name: str, columns: Columns) -> Iterator[tuple[str, Mapping[str, Any]]]:
     table = read_table(name, has_flags=False)
     for number, row in enumerate(table, 1):
         yield f"{name}, data row {number}", row
@@ -212,7 +212,7 @@ def _split(
 ) -> tuple[Problem, str | list[Message]]:
     """A sample's completion is in its own column, or is the end of its chat."""
     if chat is None:
-        return problem, _completion(_cell(row, "completion", where), where)
+        return problem, as_completion(_cell(row, "completion", where), where)
     if any(
         fold_name(name) == "completion" and row[name] not in (None, "", chat[-1]["content"]) for name in row
     ):
@@ -226,10 +226,10 @@ def _from_first_reply(
     """The problem with only the chat's opening as its prompt, and the rest, so every reply is trained."""
     roles = [message["role"] for message in chat]
     first = roles.index("assistant", roles.index("user")) if "user" in roles else len(chat) - 1
-    return replace(problem, prompt=problem.prompt[:first]), _completion(chat[first:], where)
+    return replace(problem, prompt=problem.prompt[:first]), as_completion(chat[first:], where)
 
 
-def _completion(value: Any, where: str) -> str | list[Message]:
+def as_completion(value: Any, where: str) -> str | list[Message]:
     if isinstance(value, str | int | float):
         return str(value)
     items = value if isinstance(value, list) else [value]

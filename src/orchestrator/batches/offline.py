@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Callable
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from statistics import fmean, pstdev
 
 import torch
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 class OfflineSource:
     samples_the_policy = False
+    _noun = "example"
 
     def __init__(self, config: OrchestratorConfig, *, uses_rewards: bool, seed: int) -> None:
         """It is empty until it is filled or restored."""
@@ -39,56 +41,37 @@ class OfflineSource:
     async def fill(self, task: Task, tokenizer: ChatTokenizer) -> None:
         config = self._config
         raw_prompt = all(isinstance(each, QAConfig) and each.args.raw_prompt for each in config.environments)
-        reader = ExampleReader(task, needs_rewards=self._uses_rewards, raw_prompt=raw_prompt)
         seq_len = min(config.seq_len, tokenizer.context_length or config.seq_len)
         encoder = ExampleEncoder(task, tokenizer, seq_len=seq_len, timeout=config.environment_timeout)
-        usable: list[tuple[Example, Trace]] = []
-        for example in reader.read(config.offline):
-            try:
-                traces = await encoder.encode(example)
-                # A reward is earned by the whole episode, whereas each part can be imitated alone.
-                if self._uses_rewards and len(traces) > 1:
-                    raise Unusable("with earlier turns that the chat template rewrites")
-                usable += [(example, trace) for trace in traces]
-            except Unusable as reason:
-                reader.left_out[str(reason)] += 1
-        left_out = ", ".join(f"{count} {reason}" for reason, count in reader.left_out.most_common())
-        if not usable:
+        elements, reasons = await self._encode(task, encoder, raw_prompt)
+        left_out = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
+        if not elements:
             origin = config.offline.data if config.offline else "The environment"
-            raise UserError(f"{origin} has no example to train on. Left out: {left_out or 'none'}.")
+            raise UserError(f"{origin} has no {self._noun} to train on. Left out: {left_out or 'none'}.")
         if left_out:
-            logger.warning("Examples left out: %s.", left_out)
-        rewards = [example.reward or 0.0 for example, _ in usable]
-        scale = _standardiser(rewards) if self._uses_rewards else lambda reward: 0.0
-        self._store.push(_element(example, trace, scale(example.reward or 0.0)) for example, trace in usable)
+            logger.warning("%ss left out: %s.", self._noun.capitalize(), left_out)
+        self._store.push(elements)
 
     def describe(self) -> str:
-        size = len(self._store)
-        return f"{size} examples, so an epoch is {size / self._config.batch_size:.3g} steps."
+        size = len(self._examples)
+        return f"{size} {self._noun}s, so an epoch is {size / self._config.batch_size:.3g} steps."
 
     async def sample_batch(self, step: int, origin: Origin) -> None:
         """A batch that an epoch's end would cut short goes on into the next epoch."""
-        entries = []
-        for draw in range(self._cursor, self._cursor + self._config.batch_size):
-            epoch, position = divmod(draw, len(self._store))
-            element = self._store[
-                int(_order(len(self._store), derive_seed(self._seed, "epoch", epoch))[position])
-            ]
-            rollout = Rollout(
-                **json.loads(element.label), traces=(element.trace(),), temperature=1.0, origin=Origin()
-            )
-            entries.append(
-                Entry(draw, rollout, float(element.rewards.sum()) if self._uses_rewards else None, TRAINED)
-            )
+        entries, size, count = [], len(self._examples), self._config.batch_size
+        for draw in range(self._cursor, self._cursor + count):
+            epoch, position = divmod(draw, size)
+            index = int(_order(size, derive_seed(self._seed, "epoch", epoch))[position])
+            entries += [self._entry(draw, [self._store[at] for at in own]) for own in self._examples[index]]
         metrics = {
-            "epoch": (self._cursor + len(entries)) / len(self._store),
+            "epoch": (self._cursor + count) / size,
             "completion/mean_tokens": fmean(entry.rollout.sampled_tokens for entry in entries),
         }
-        self.batches.append(Batch(step, tuple(entries), len(entries), {}, metrics))
+        self.batches.append(Batch(step, tuple(entries), count, {}, metrics))
 
     def take(self) -> Batch:
         batch = self.batches.pop(0)
-        self._cursor += len(batch.entries)
+        self._cursor += batch.groups
         return batch
 
     def parts(self) -> dict[str, Stateful]:
@@ -100,8 +83,37 @@ class OfflineSource:
     def restore(self, slot: Slot) -> None:
         self._cursor = json.loads(read_json_snapshot(slot))["examples"]
 
+    async def _encode(
+        self, task: Task, encoder: ExampleEncoder, raw_prompt: bool
+    ) -> tuple[list[ILQLElement], Counter[str]]:
+        """And how many examples were left out, by reason."""
+        reader = ExampleReader(task, needs_rewards=self._uses_rewards, raw_prompt=raw_prompt)
+        usable: list[tuple[Example, Trace]] = []
+        for example in reader.read(self._config.offline):
+            try:
+                traces = await encoder.encode(example)
+                # A reward is earned by the whole episode, whereas each part can be imitated alone.
+                if self._uses_rewards and len(traces) > 1:
+                    raise Unusable("with earlier turns that the chat template rewrites")
+                usable += [(example, trace) for trace in traces]
+            except Unusable as reason:
+                reader.left_out[str(reason)] += 1
+        rewards = [example.reward or 0.0 for example, _ in usable]
+        scale = _standardiser(rewards) if self._uses_rewards and usable else lambda reward: 0.0
+        return [as_element(each, trace, scale(each.reward or 0.0)) for each, trace in usable], reader.left_out
 
-def _element(example: Example, trace: Trace, earned: float) -> ILQLElement:
+    @cached_property
+    def _examples(self) -> Sequence[Sequence[Sequence[int]]]:
+        """For each rollout of each example, where the store has its traces. Ask only once that is full."""
+        return [((at,),) for at in range(len(self._store))]
+
+    def _entry(self, draw: int, elements: Sequence[ILQLElement]) -> Entry:
+        traces, earned = tuple(each.trace() for each in elements), float(elements[0].rewards.sum())
+        rollout = Rollout(**json.loads(elements[0].label), traces=traces, temperature=1.0, origin=Origin())
+        return Entry(draw, rollout, earned if self._uses_rewards else None, TRAINED)
+
+
+def as_element(example: Example, trace: Trace, earned: float) -> ILQLElement:
     problem, completion = example.problem, example.completion
     if not isinstance(completion, str):
         later = (f"[{turn['role']}] {turn['content']}" for turn in completion[1:])

@@ -188,7 +188,7 @@ class BatchQueue:
         metrics = {**batch.metrics, "draws": filling.draws, **self._buffer.take_metrics()}
         if self._grader:
             metrics["grader/batch"] = self._grader
-        if filling.rewards:
+        if filling.rewards and self._config.has_reward:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
         self.batches.append(replace(batch, metrics=metrics))
         self._filling = Filling()

@@ -135,6 +135,7 @@ def _rollout_row(entry: Entry) -> dict[str, Any]:
     rollout = entry.rollout
     optional = {
         "environment": rollout.environment,
+        "length_penalty": entry.length_penalty,
         "scores": dict(rollout.scores),
         "branches": [asdict(branch) for branch in rollout.branches],
         "error": rollout.error and rollout.error.message,

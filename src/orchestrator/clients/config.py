@@ -2,11 +2,10 @@
 
 import os
 from typing import Literal
-from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from ...core.config import Config
+from ...core.config import Config, checked_base_url
 from ...core.errors import UserError
 
 _USUAL_KEY_VAR = "RL_SERVER_TOKEN"
@@ -39,19 +38,16 @@ class ClientConfig(Config):
 
     def read_key(self) -> str | None:
         """Only a variable that the user has named must be set: many servers need no key."""
-        key = os.environ.get(self.api_key_var, "").strip()
-        if not key and self.api_key_var != _USUAL_KEY_VAR:
-            raise UserError(f"The environment variable {self.api_key_var}, for the server's key, is not set.")
-        if not (key.isascii() and key.isprintable()):
-            raise UserError(f"The key in {self.api_key_var} has characters that no HTTP header can carry.")
-        return key or None
+        return read_key(self.api_key_var, is_needed=self.api_key_var != _USUAL_KEY_VAR)
 
     @field_validator("base_url")
     @classmethod
     def _check_urls(cls, given: str | list[str] | None) -> str | list[str] | None:
         if given is None:
             return None
-        urls = [_checked(url.strip()) for url in (given.split(",") if isinstance(given, str) else given)]
+        urls = [
+            checked_base_url(url.strip()) for url in (given.split(",") if isinstance(given, str) else given)
+        ]
         if not urls:
             raise ValueError("it is an empty list")
         if len(set(urls)) < len(urls):
@@ -59,11 +55,10 @@ class ClientConfig(Config):
         return urls[0] if len(urls) == 1 else urls
 
 
-def _checked(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.username or parts.password or parts.query:
-        raise ValueError("it would put a secret in the saved config; give the key through api_key_var")
-    # Reading the port raises ValueError for one that is no port.
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or " " in url:
-        raise ValueError("it must look like http://127.0.0.1:8000/v1")
-    return url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+def read_key(variable: str, *, is_needed: bool = True) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if not key and is_needed:
+        raise UserError(f"The environment variable {variable}, for the server's key, is not set.")
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"The key in {variable} has characters that no HTTP header can carry.")
+    return key or None

@@ -54,7 +54,6 @@ class QAArgs(Config):
     delimiter: str | None = Field(None, description="The character between CSV cells, or tab. Else detected.")
     reward: list[RewardConfig] = Field(
         default_factory=lambda: list[RewardConfig]([PlainReward()]),
-        min_length=1,
         description="exact, number, math, similarity, code, regex:PATTERN, my_file.py:fn, a table or a list.",
     )
     reward_timeout: float = Field(

@@ -65,6 +65,8 @@ class QAEnvironment(Environment):
         return verdict
 
     async def score_group(self, episodes: Sequence[Episode]) -> list[Score | GraderError]:
+        if not self._args.reward:
+            return [Score(0.0)] * len(episodes)
         return await self._rubric.score([_attempt(episode) for episode in episodes])
 
     @property

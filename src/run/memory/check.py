@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...core.config import flag_name
@@ -50,6 +50,7 @@ def settle(plan: LaunchPlan, shape: ModelShape, machine: Machine) -> RunConfig:
 
 
 def fit(plan: LaunchPlan, shape: ModelShape, machine: Machine) -> Fit:
+    shape = with_teacher(shape, plan)
     given = settle_precisions(plan, shape)
     config = settle_sizes(given, shape, machine)
     peaks = estimate(config, shape, machine)
@@ -63,6 +64,10 @@ def fit(plan: LaunchPlan, shape: ModelShape, machine: Machine) -> Fit:
         + _advice(given, shape, machine, is_new=plan.resume is None)
     )
     return Fit(config, peaks, shortage)
+
+
+def with_teacher(shape: ModelShape, plan: LaunchPlan) -> ModelShape:
+    return shape if plan.teacher is None else replace(shape, teacher=ModelShape.read(plan.teacher.path))
 
 
 def fits_one_worker(config: RunConfig, shape: ModelShape, machine: Machine) -> bool:

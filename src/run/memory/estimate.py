@@ -4,7 +4,7 @@
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...model.kernels import logprobs, rounded_head
 from ...model.kernels.chunked_scan import CHUNK_TOKENS
@@ -34,7 +34,7 @@ _HOLES = {"cpu": 1.5, "cuda": 1.1}
 _SERVER_PASS_TOKENS = 2048
 _BYTES_A_LOGIT = 28
 _VLLM_AWAKE = 2 * GIB
-_AT_REST = ("programs", "weights", "optimizer", "reference")
+_AT_REST = ("programs", "weights", "optimizer", "reference", "teacher")
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,16 @@ def _worker(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> di
         needs["bfloat16 copy"] = 2 * min(in_use * shape.largest_layer, shape.parameters) * rounded
         if shape.expert_parameters and kind != HOST:
             needs["gradients"] += 4 * shape.largest_layer  # A stack's comes whole, and is then added.
-    return needs | {"activations": _activations(config, shape, kind, workers)}
+    needs["activations"] = _activations(config, shape, kind, workers)
+    if teacher := shape.teacher:
+        needs["teacher"] = teacher.parameters / workers * size
+        # Its passes keep one layer's activations at a time, and end before the policy's begin.
+        layer = replace(teacher, layers=1, activations=teacher.activations // max(teacher.layers, 1))
+        gathered = (2 * teacher.largest_layer + teacher.embedding) * size * (workers > 1)
+        needs["activations"] = max(
+            needs["activations"], _activations(config, layer, kind, workers) + gathered
+        )
+    return needs
 
 
 def _activations(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> float:

@@ -51,6 +51,8 @@ class ModelShape:
     """For one sequence."""
     linear_layers: Mapping[str, int]
     """The inputs and outputs of each layer that can be adapted."""
+    teacher: "ModelShape | None" = None
+    """That of the model which the trainer holds beside it."""
 
     @classmethod
     def read(cls, path: Path) -> Self:

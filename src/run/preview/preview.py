@@ -16,7 +16,7 @@ from ..config import RunConfig
 from ..cores import share_cores
 from ..display import Display
 from ..folder import RUN_ENTRIES, RunFolder
-from ..memory.check import Fit, fit, fits_one_worker
+from ..memory.check import Fit, fit, fits_one_worker, with_teacher
 from ..memory.estimate import longest_rollout, trained_parameters
 from ..memory.machine import Machine
 from ..memory.shape import ModelShape
@@ -25,8 +25,9 @@ from ..resume.changes import announce, find_changes
 from ..resume.inputs import Inputs
 from ..resume.plan import LaunchPlan, starting_model
 from ..session import launch_record
+from ..teacher import open_teacher
 from .examples import Example, first_examples, first_prompts
-from .trials import Finding, ask_servers, in_miniature, try_server, try_trainer
+from .trials import CONNECT_SECONDS, Finding, ask_servers, in_miniature, try_server, try_trainer
 
 Tried = Literal["model", "miniature", "nothing"]
 
@@ -71,7 +72,7 @@ def preview(plan: LaunchPlan, display: Display) -> Preview:
     source = starting_model(plan, None) if plan.resume else resolve_model(plan.config.model, weights=False)
     shape, machine = ModelShape.read(source.path), Machine.here()
     found = fit(plan, shape, machine)
-    can_load = fits_one_worker(found.config, shape, machine)
+    can_load = fits_one_worker(found.config, with_teacher(shape, plan), machine)
     if can_load and not plan.resume:
         source = with_weights(source)
     with tempfile.TemporaryDirectory(prefix="rl-check-") as scratch:
@@ -92,12 +93,14 @@ async def _preview(
             parts = data.parts() if isinstance(data, OfflineSource) else {"buffer": data}
             for name, part in parts.items() if plan.restores_data else ():
                 part.restore(Slot(resume.checkpoint.path, name))
+        teaching = await open_teacher(plan, tokenizer, builder.cleanup, patience=CONNECT_SECONDS)
         tried = builder if can_load else in_miniature(builder, tokenizer, machine)
         training = try_trainer(tried) if tried else _TOO_LARGE
         sampling = await _sampling(config, builder.source, tried, tokenizer)
         # A miniature's cache holds another number of tokens.
         served = sampling.longest if can_load or not config.has_embedded_server else None
         seq_len = min(longest_rollout(config, shape), served or config.orchestrator.seq_len)
+        seq_len = min(seq_len, teaching.longest_rollout or seq_len)
         if isinstance(data, OfflineSource):
             examples = await first_examples(data, tokenizer, resume.checkpoint.step if resume else 0)
         else:
@@ -118,7 +121,9 @@ async def _preview(
         tried="model" if can_load else "miniature" if tried else "nothing",
         training=training,
         sampling=sampling,
-        inexact_reason=builder.inexact_reason(sampling.inexact_reason, training.inexact_reason),
+        inexact_reason=builder.inexact_reason(
+            sampling.inexact_reason or teaching.inexact_reason, training.inexact_reason
+        ),
         sets_aside=holds_a_run and not (resume and resume.is_own),
     )
 

@@ -22,7 +22,7 @@ from .miniature import miniature_config, write_miniature
 
 logger = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 3.0
+CONNECT_SECONDS = 3.0
 _BYTES_IN_A_TRIAL = 12
 """For each weight of a miniature: itself in float32, its gradient, and room to spare."""
 
@@ -59,10 +59,10 @@ def try_server(config: RunConfig, source: ModelSource, context_length: int | Non
 async def ask_servers(config: RunConfig, source: ModelSource) -> Finding:
     """Those that the user has started. They are sent no weights."""
     settings = config.orchestrator.client
-    brief = settings.model_copy(update={"connect_timeout": min(settings.connect_timeout, _CONNECT_SECONDS)})
+    brief = settings.model_copy(update={"connect_timeout": min(settings.connect_timeout, CONNECT_SECONDS)})
     client = Serving(brief, source, ()).client()
     try:
-        served = await asyncio.wait_for(client.connect(), 5 * _CONNECT_SECONDS)
+        served = await asyncio.wait_for(client.connect(), 5 * CONNECT_SECONDS)
     except (RunError, TimeoutError):
         return Finding(None, "it does not answer, and a run would wait for it")
     finally:

@@ -9,7 +9,7 @@ from ...core.disk import files_under, replace_file, sync
 from ...orchestrator.checkpoint.store import find_checkpoint
 from ..config import RunConfig
 from ..folder import RUN_ENTRIES, RunFolder
-from .sources import MODEL_KEY, Setting, digest, rewrite
+from .sources import Setting, digest, rewrite
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Inputs:
         takes_new_data = not resuming or bool(config.ckpt and config.ckpt.skip_buffer)
 
         def secure_one(setting: Setting) -> str:
-            if not (setting.is_data or setting.key == MODEL_KEY):
+            if not (setting.is_data or setting.is_model):
                 return setting.text
             return self._secure(setting, as_before=not takes_new_data if setting.is_data else resuming)
 

@@ -61,6 +61,20 @@ class LaunchPlan:
     def restores_data(self) -> bool:
         return self.resume is not None and not self.ckpt.skip_buffer
 
+    @cached_property
+    def teacher(self) -> ModelSource | None:
+        """The one that the trainer loads, perhaps without its weights yet. A resume keeps its commit."""
+        if (wanted := self.config.trainer.local_teacher) is None:
+            return None
+        saved, revision = self.resume and self.resume.saved_config.trainer.local_teacher, wanted.revision
+        if self.resume and saved and (saved.name, saved.revision) == (wanted.name, revision):
+            pin = self.resume.record.teacher_pin or ""
+            revision = revision if pin.startswith("sha256:") else pin or revision
+        try:
+            return resolve_model(ModelConfig(name=str(wanted.name), revision=revision), weights=False)
+        except UserError as error:
+            raise UserError(f"Cannot load the teacher. {error}") from error
+
 
 def starting_model(plan: LaunchPlan, scratch: Path | None) -> ModelSource:
     """Without `scratch`, a checkpoint that stands in for the model is read where it lies."""

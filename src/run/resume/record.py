@@ -49,6 +49,7 @@ class LaunchRecord(BaseModel):
     choices: Choices | None = None
     """The settings that a launch may choose, as they were in effect. Release bd49dfd has none."""
     grader: int | None = None
+    teacher_pin: str | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "LaunchRecord":

@@ -17,6 +17,7 @@ from ...core.plugins import plugin_file, split_spec
 from ..config import RunConfig
 
 MODEL_KEY = "model.name"
+TEACHER_KEY = "trainer.teacher.name"
 _MAY_NAME_FILES = ("environment", "buffer", "callbacks", "advantage_type")
 
 
@@ -32,6 +33,10 @@ class Setting:
         return self.key.endswith("dataset_name")
 
     @property
+    def is_model(self) -> bool:
+        return self.key in (MODEL_KEY, TEACHER_KEY)
+
+    @property
     def path(self) -> Path:
         return Path(os.path.expanduser(split_spec(self.text)[0]))  # noqa: PTH111 (Path's raises for ~word)
 
@@ -39,7 +44,7 @@ class Setting:
     def exists(self) -> bool:
         """Any text can be a folder's name by chance, so only a model's or a dataset's counts as one."""
         with suppress(OSError, ValueError):
-            return self.path.is_file() or ((self.is_data or self.key == MODEL_KEY) and self.path.is_dir())
+            return self.path.is_file() or ((self.is_data or self.is_model) and self.path.is_dir())
         return False
 
     def at(self, path: Path) -> str:
@@ -81,6 +86,9 @@ def rewrite(config: RunConfig, change: Callable[[Setting], str]) -> RunConfig:
     tables = {name: getattr(config.orchestrator, name) for name in _MAY_NAME_FILES}
     orchestrator = config.orchestrator.model_copy(update=visit(tables, "orchestrator"))
     trainer = config.trainer.model_copy(update=visit({"loss": config.trainer.loss}, "trainer"))
+    if (teacher := trainer.local_teacher) and teacher.name:
+        teacher = teacher.model_copy(update={"name": change(Setting(TEACHER_KEY, teacher.name))})
+        trainer = trainer.model_copy(update={"teacher": teacher})
     return config.model_copy(update={"model": model, "orchestrator": orchestrator, "trainer": trainer})
 
 

@@ -33,6 +33,7 @@ _ANY_VALUE = {
     "delta_low delta_high mismatch_coef tau_positive tau_negative",
     "trainer.lora": "rank alpha target_modules",
     "trainer.ppo": "epochs minibatches gamma lam epsilon value_clip value_coef kl_coef kl_target kl_horizon",
+    "trainer.dpo": "beta",
     "trainer.ilql": "tau gamma cql_coef lm_coef target_rate target_interval beta top_k",
     "orchestrator": "batch_size rollouts_per_example micro_batch_size seq_len mask_truncated_completions "
     "max_failure_rate keep_scores environment_timeout step_timeout",
@@ -59,7 +60,7 @@ HARMLESS = frozenset(
 
 # These choose code, so each choice is listed: a later one may be a file, or may run what the model wrote.
 CHOICES = {
-    "algorithm": "grpo rloo ppo ilql sft",
+    "algorithm": "grpo rloo ppo ilql sft distill dpo",
     "trainer.optim.type": "adamw sgd",
     "trainer.scheduler.type": "constant linear cosine",
     "trainer.loss.type": "ratio clip gspo dppo sapo",

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, islice, pairwise
 
 from transformers import PreTrainedModel
 
@@ -19,6 +19,7 @@ _AMPLE_NODES = {"cpu": 384, "cuda": math.inf}
 # In bfloat16 a CPU's tokens are cheaper and smaller, and each pass also rounds the weights.
 _ROUNDED_OVERHEAD, _ROUNDED_AMPLE = 160, 1280
 _MEMORY_CHARGE = 0.5
+_BROKEN_TIE = 1e9
 
 
 def ample_nodes(kind: str, *, is_rounded: bool) -> float:
@@ -76,37 +77,40 @@ class Packer:
         long = sorted(
             (p for p in segments if len(p.inputs) > tree_size), key=lambda p: (len(p.inputs), p.inputs)
         )
-        for members in self._cut_trees(short, tree_size):
+        for members in self._cut_trees(list(chain(*_tied(short))), tree_size):
             # A lone sequence needs no mask, which lets attention skip half its work.
-            build = build_rows if members[0].inputs == members[-1].inputs else build_tree
+            build = build_rows if all(each.inputs == members[0].inputs for each in members) else build_tree
             yield MicroBatch(members, build([segment.inputs for segment in members]))
-        for members in self._cut_rows(long):
+        for members in self._cut_rows(list(chain(*_tied(long)))):
             yield MicroBatch(members, build_rows([segment.inputs for segment in members]))
 
     def split(self, segments: Sequence[Segment], ranks: int) -> list[list[Segment]]:
         """A share for each rank, with the largest as few tokens as can be. Shared prefixes stay together."""
-        ordered = sorted(segments, key=lambda segment: segment.inputs)
+        bundles = _tied(sorted(segments, key=lambda segment: segment.inputs))
+        ordered = list(chain(*bundles))
         tree_size = min(self.largest_tree, self.max_tokens)
         added = []
         for before, tokens in pairwise([(), *(segment.inputs for segment in ordered)]):
             may_share = before == tokens or max(len(before), len(tokens)) <= tree_size
             added.append(len(tokens) - (shared_length(before, tokens) if may_share else 0))
+        remaining = iter(added)
+        growths = [list(islice(remaining, len(bundle))) for bundle in bundles]
+        alone = [len(bundle[0].inputs) + sum(more[1:]) for bundle, more in zip(bundles, growths, strict=True)]
 
         def fill(limit: int) -> list[list[Segment]]:
             shares: list[list[Segment]] = []
             load = 0
-            for segment, more in zip(ordered, added, strict=True):
+            for bundle, more, size in zip(bundles, map(sum, growths), alone, strict=True):
                 if shares and load + more <= limit:
-                    shares[-1].append(segment)
+                    shares[-1] += bundle
                     load += more
                 else:
-                    shares.append([segment])
-                    load = len(segment.inputs)
+                    shares.append(list(bundle))
+                    load = size
             return shares
 
-        lengths = [len(segment.inputs) for segment in ordered]
-        limits = range(sum(lengths) + 1)
-        shares = fill(bisect_left(limits, True, max(lengths, default=0), key=lambda n: len(fill(n)) <= ranks))
+        limits = range(sum(alone) + 1)
+        shares = fill(bisect_left(limits, True, max(alone, default=0), key=lambda n: len(fill(n)) <= ranks))
         return shares + [[] for _ in range(ranks - len(shares))]
 
     def _cut_trees(self, segments: list[Segment], tree_size: int) -> list[list[Segment]]:
@@ -127,9 +131,10 @@ class Packer:
 
     def _cut_rows(self, segments: list[Segment]) -> list[list[Segment]]:
         """No cut pays for padding every row to the longest."""
+        lengths = [len(segment.inputs) for segment in segments]
 
         def cost(start: int, stop: int) -> float | None:
-            rows, width = stop - start, len(segments[stop - 1].inputs)
+            rows, width = stop - start, max(lengths[start:stop])
             alone = self.alone_from is not None and width >= self.alone_from
             return rows * width if rows == 1 or (rows * width <= self.max_tokens and not alone) else None
 
@@ -145,7 +150,9 @@ class Packer:
             for start in reversed(range(max(stop - (self.max_segments or stop), 0), stop)):
                 if (run_cost := cost(start, stop)) is None:
                     break
-                options.append((best[start][0] + run_cost + self.pass_overhead, start))
+                tie = segments[start].tie
+                broken = _BROKEN_TIE if start and tie is not None and tie == segments[start - 1].tie else 0
+                options.append((best[start][0] + run_cost + self.pass_overhead + broken, start))
             best.append(min(options))
         runs, stop = [], len(segments)
         while stop:
@@ -153,3 +160,11 @@ class Packer:
             runs.append(segments[start:stop])
             stop = start
         return runs[::-1]
+
+
+def _tied(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """In their order, except that those which are tied join the first of them."""
+    bundles: dict[object, list[Segment]] = {}
+    for segment in segments:
+        bundles.setdefault(object() if segment.tie is None else segment.tie, []).append(segment)
+    return list(bundles.values())

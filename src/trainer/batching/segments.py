@@ -31,6 +31,8 @@ class Segment:
     temperature: float
     columns: Mapping[str, Sequence[float]]
     """Each has a value for every trainable token."""
+    tie: int | None = None
+    """Segments with the same one go to the same rank, and into the same pass if they fit."""
 
     @cached_property
     def inputs(self) -> Tokens:
@@ -75,6 +77,8 @@ def _at_the_end(sample: Sample, value: float) -> list[float]:
 COLUMNS: Mapping[str, Callable[[Sample], list[float]]] = {
     "sampler_logprobs": _sampler_logprobs,
     "advantages": lambda sample: [sample.advantage] * _actions(sample),
+    "draws": lambda sample: [sample.draw] * _actions(sample),
+    "teacher_logprobs": lambda sample: list(sample.teacher_logprobs),
     "rewards": lambda sample: _at_the_end(sample, sample.rollout.reward or 0.0),
     # An offline source puts the standardised reward in the advantage's place.
     "standardised_rewards": lambda sample: _at_the_end(sample, sample.advantage),

@@ -31,10 +31,11 @@ _MARKER_SECONDS = 10.0
 
 
 class Setup(BaseModel, frozen=True):
-    """Rank 0 sends it, so no other rank reads a config file or runs the user's code."""
+    """Rank 0 sends it, so no other rank reads a config file."""
 
     config: TrainerConfig
     source: ModelSource
+    teacher: ModelSource | None
     max_steps: int | None
     seed: int
     micro_batch_size: int | None
@@ -45,18 +46,17 @@ class Setup(BaseModel, frozen=True):
 
     def trainer_arguments(self) -> dict[str, Any]:
         names = ("config", "max_steps", "seed", "micro_batch_size", "algorithm")
-        return {"source": self._source_here(), **{name: getattr(self, name) for name in names}}
+        sources = {"source": _found_here(self.source), "teacher": self.teacher and _found_here(self.teacher)}
+        return {**sources, **{name: getattr(self, name) for name in names}}
 
-    def _source_here(self) -> ModelSource:
-        """A host may have a cache of its own for models from the hub."""
-        source = self.source
-        if source.path.is_dir():
-            return source
-        if source.is_folder:
-            raise UserError(
-                f"This host cannot see the model in {source.path}. Put it on a shared file system."
-            )
-        return replace(source, path=resolve_model(ModelConfig(name=source.name, revision=source.pin)).path)
+
+def _found_here(source: ModelSource) -> ModelSource:
+    """A host may have a cache of its own for models from the hub."""
+    if source.path.is_dir():
+        return source
+    if source.is_folder:
+        raise UserError(f"This host cannot see the model in {source.path}. Put it on a shared file system.")
+    return replace(source, path=resolve_model(ModelConfig(name=source.name, revision=source.pin)).path)
 
 
 def follow_rank_0(rank_info: RankInfo, link: FollowerLink) -> None:

@@ -1,4 +1,4 @@
-"""GRPO and RLOO: one update by a policy loss, on advantages that each rollout brings with it."""
+"""GRPO, RLOO and distillation: one update by a policy loss, on advantages from rewards or a teacher."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -53,7 +53,8 @@ class PolicyGradient(Objective):
         super().__init__(config, passes, seed)
         self._config, self._loss, device = config.loss, LossFunction(config.loss), passes.policy.model.device
         self._loss.check(device)
-        has_other_terms = config.loss.kl_coef or config.loss.entropy_coef
+        self._has_teacher, self._teacher_coef = bool(config.teacher), config.teacher and config.teacher.coef
+        has_other_terms = config.loss.kl_coef or config.loss.entropy_coef or self._teacher_coef
         self._needs_advantage = not has_other_terms and self._loss.needs_advantage(device)
 
     def minibatches(self, batch: TrainBatch, step: int) -> Iterator[TrainBatch]:
@@ -78,7 +79,10 @@ class PolicyGradient(Objective):
 
     def losses(self, batch: MicroBatch) -> TokenLosses:
         tokens = self._read(batch)
-        return with_penalties(self._config, self._wholes.losses(batch, tokens, self._loss), tokens)
+        result = with_penalties(self._config, self._wholes.losses(batch, tokens, self._loss), tokens)
+        if self._has_teacher:
+            result.metrics["teacher_kl"] = tokens["logprobs"].detach() - tokens["teacher_logprobs"]
+        return result
 
     def divisors(self, batch: MicroBatch, whole: TrainBatch) -> Tensor:
         return self._passes.column(batch, "divisors")
@@ -89,4 +93,10 @@ class PolicyGradient(Objective):
         if (reference_logprobs := passes.reference_logprobs(batch)) is not None:
             tokens["reference_logprobs"] = reference_logprobs
         scores = score_batch(passes.policy, batch)
+        if self._has_teacher:
+            tokens["teacher_logprobs"] = passes.column(batch, "teacher_logprobs")
+        if self._teacher_coef:
+            tokens["advantages"] += self._teacher_coef * (
+                tokens["teacher_logprobs"] - scores.logprobs.detach()
+            )
         return {**tokens, "logprobs": scores.logprobs, "entropies": scores.entropies}

@@ -62,3 +62,8 @@ def one_number(rewards):
 def z_scores(rewards):
     values = torch.tensor(rewards)
     return (values - values.mean()) / values.std()
+
+
+def taught(logprobs, sampler_logprobs, teacher_logprobs, advantages):
+    ratios = (logprobs.detach() - sampler_logprobs).exp().clamp(max=4)
+    return -ratios * (advantages + teacher_logprobs - logprobs.detach()) * logprobs

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -58,6 +59,22 @@ def test_ranks_get_every_piece_once_and_even_token_counts(seed):
     assert sorted(segment.rollout for share in shares for segment in share) == list(range(48))
     loads = [sum(batch.layout.input_ids.numel() for batch in PACKER.pack(share)) for share in shares]
     assert max(loads) <= sum(loads) / ranks + max(len(segment.inputs) for segment in segments)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_segments_that_are_tied_share_a_rank_and_a_pass(seed):
+    generator = random.Random(seed)
+    answers = [generator.choices(range(3), k=generator.randint(1, 20)) for _ in range(24)]
+    segments = segments_of([make_sample(make_trace([n // 4] * 2, each)) for n, each in enumerate(answers)])
+    packer = replace(PACKER, max_tokens=generator.randint(42, 70), largest_tree=[0, 999][seed % 2])
+    shares = packer.split(
+        [replace(each, tie=each.rollout // 2) for each in segments], generator.randint(1, 5)
+    )
+    batches = [batch for share in shares for batch in packer.pack(share)]
+    assert sorted(each.rollout for batch in batches for each in batch.segments) == list(range(24))
+    for batch in batches:
+        assert set(Counter(each.tie for each in batch.segments).values()) == {2}
+        assert batch.layout.input_ids.numel() <= packer.max_tokens
 
 
 def test_ranks_split_between_prompts_when_that_is_even():

@@ -3,6 +3,7 @@
 import json
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,13 +20,15 @@ from rl.model.shards import Share, own_rows
 from rl.model.source import ModelSource, resolve_model
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
-from rl.trainer.errors import StepCancelled
+from rl.trainer.errors import LossFailed, StepCancelled
 from rl.trainer.handover import HandOver
 from tests.support.architectures import build_family, build_hybrid
 from tests.support.models import build_model, build_tokenizer
+from tests.support.runs import PLUGINS
 from tests.support.samples import (
     SetAfter,
     make_batch,
+    make_pairs,
     make_sample,
     make_trace,
     make_trainer,
@@ -49,7 +52,8 @@ def make_leader(tmp_path_factory):
     def make(folder, *, algorithm="grpo", **trainer):
         table = {"model": {"name": "tiny"}, "max_steps": 10, "algorithm": algorithm}
         config = RunConfig.model_validate({**table, "trainer": {"device": "cpu", **trainer}})
-        return ranks.trainer(config, ModelSource("tiny", folder, "pin"), 1, scratch)
+        teacher = config.trainer.teacher and ModelSource("teacher", Path(config.trainer.teacher.name), "pin")
+        return ranks.trainer(config, ModelSource("tiny", folder, "pin"), 1, scratch, teacher)
 
     with Ranks() as ranks:
         ranks.start(WORKERS)
@@ -106,6 +110,38 @@ def test_two_workers_train_as_one_does_and_resume_exactly(make_leader, tiny_mode
     expected = train(leader, batch(3), 4), saved_files(leader, tmp_path / "twin")
     restore(leader, tmp_path / "leader")
     assert (train(leader, batch(3), 4), saved_files(leader, tmp_path / "resumed")) == expected
+
+
+def test_a_copy_of_the_default_loss_gives_the_same_bits_on_two_workers(make_leader, tiny_model, tmp_path):
+    found = []
+    for name in ("ratio", f"{Path(__file__).parents[3]}/examples/my_algorithm.py:loss"):
+        leader = make_leader(tiny_model, loss={"type": name})
+        assert all(train(leader, batch(step), step)["grad_norm"] > 0 for step in (1, 2))
+        found.append(saved_files(leader, tmp_path / str(len(found))))
+    assert found[0] == found[1]
+
+
+def test_two_workers_give_a_loss_whole_rollouts_and_a_teachers_logprobs(make_leader, tiny_model, tmp_path):
+    teacher = {"name": str(build_model(tmp_path / "teacher", "gpt2", initializer_range=0.2)), "coef": 0.5}
+    loss = {"type": f"{PLUGINS / 'own_algorithms.py'}:softest", "args": {"scale": 1}}
+    config = {"optim": SGD, "loss": loss, "teacher": teacher, **WINDOWS}
+    leader, alone = make_leader(tiny_model, **config), make_trainer(tiny_model, **config)
+    assert_alike(leader, alone, [batch(0), batch(1)[-1:]], tmp_path)
+
+
+@pytest.mark.parametrize("limits", [{}, {"micro_batch_tokens": 14}], ids=["whole", "cut"])
+def test_two_workers_train_pairs_as_one_does(make_leader, tiny_model, tmp_path, limits):
+    config = {"algorithm": "dpo", "optim": SGD, **limits}
+    leader, alone = make_leader(tiny_model, **config), make_trainer(tiny_model, **config)
+    assert_alike(leader, alone, [make_pairs(0), make_pairs(1)[-2:], make_pairs(2)], tmp_path)
+
+
+def test_after_a_fault_in_one_ranks_loss_the_trainer_can_still_be_saved(make_leader, tiny_model, tmp_path):
+    leader = make_leader(tiny_model, loss={"type": f"{PLUGINS / 'own_algorithms.py'}:breaks_on_four_tokens"})
+    before = saved_files(leader, tmp_path / "before")
+    with pytest.raises(LossFailed, match="on a rollout of 4 tokens"):
+        train(leader, [make_sample(make_trace((1,), (2, 3))), make_sample(make_trace((9,), (2, 3, 4, 5)))])
+    assert saved_files(leader, tmp_path / "after") == before
 
 
 @pytest.mark.parametrize(
