@@ -84,6 +84,7 @@ def environment(*flags):
         ("my folder/agent.py:run", "my folder/agent.py:run", None),
         ("package.agent:run", "package.agent:run", None),
         ("python 'my agent.py' --fast", None, ["python", "my agent.py", "--fast"]),
+        ("<python>:run", "<python>:run", None),
         ("./agent.sh", None, ["./agent.sh"]),
     ],
 )

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError, create_model
 
 from ...core.config import flag_name
 from ...core.errors import UserError, suggest
+from ...core.objects import OBJECT_PREFIX
 from ...orchestrator.environments.config import AgentConfig
 from ...orchestrator.rewards.config import RewardConfig
 from ...run.config import SHARED_KEYS, TABLES, RunConfig
@@ -156,7 +157,7 @@ def _function_or_command(layer: Layer) -> Layer:
     given = get(layer.table, ALIASES["agent"])
     if layer.source not in _AGENT or not isinstance(given, str):
         return layer
-    is_function = _FUNCTION.fullmatch(given)
+    is_function = _FUNCTION.fullmatch(given) or given.startswith(OBJECT_PREFIX)
     keys = {"agent": given, "command": None} if is_function else {"agent": None, "command": given}
     return Layer(layer.source, nest(_ARGS, keys))
 

@@ -28,7 +28,7 @@ class FunctionAgent:
         self._function = function = load_plugin(spec, group="rl.agents", default_name="run")
         if not callable(function) or isinstance(function, type):
             raise UserError(f"The agent {spec} is not a function. Name the function that runs your agent.")
-        self._names = _wanted_keywords(inspect.signature(function), spec)
+        self.keywords = _wanted_keywords(inspect.signature(function), spec)
         self._is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._loops: list[_Loop] = []
 
@@ -47,10 +47,10 @@ class FunctionAgent:
     async def _call(self, problem: Mapping[str, Any], access: Access) -> Any:
         offered = {**problem, "base_url": access.base_url, "api_key": access.api_key, "model": access.model}
         async with AsyncExitStack() as cleanup:
-            if "client" in self._names:
+            if "client" in self.keywords:
                 offered["client"] = await self._client(access, cleanup)
             try:
-                return await call_user_code(self._function, **{name: offered[name] for name in self._names})
+                return await call_user_code(self._function, **{name: offered[name] for name in self.keywords})
             except Exception as error:
                 raise AgentRaised(f"The agent raised {describe_error(error)}") from error
 

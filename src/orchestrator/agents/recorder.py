@@ -41,6 +41,9 @@ class Prompt(Protocol):
 Prepare = Callable[[ChatRequest, Context], Prompt]
 """Raises `UserError` for a request that the model cannot be shown."""
 
+Notify = Callable[[str, str], None]
+"""Given a notice and its topic."""
+
 
 @dataclass
 class _Request:
@@ -51,14 +54,16 @@ class _Request:
 
 class Recorder:
     def __init__(
-        self, rollout: RolloutRequest, prepare: Prepare, limits: AgentLimits, notify: Callable[[str], None]
+        self, rollout: RolloutRequest, prepare: Prepare, limits: AgentLimits, notify: Notify
     ) -> None:
         self._rollout, self._prepare, self._limits, self._notify = rollout, prepare, limits, notify
         self._history = History()
         self._requests: defaultdict[int, list[_Request]] = defaultdict(list)
         self._admitted = self._tokens = self._refusals = self._waiters = 0
         self._own_seconds, self._since = 0.0, time.monotonic()
-        self._is_parallel = self._met_limit = False
+        self.is_parallel = False
+        self.met_limit = False
+        """Whether any limit of the rollout refused a call or cut one short."""
         self.calls: list[Call] = []
         """Those that the agent has had its answer to, in that order."""
         self._together = 0
@@ -84,13 +89,8 @@ class Recorder:
         return self._refusals > 0
 
     @property
-    def race(self) -> str | None:
-        """What timing has decided in this rollout, if anything."""
-        if any(not each.is_delivered for same in self._requests.values() for each in same):
-            return "an agent did not wait for one of its calls"
-        if self._is_parallel and self._met_limit:
-            return "an agent's parallel calls met a limit"
-        return None
+    def has_abandoned_call(self) -> bool:
+        return any(not each.is_delivered for same in self._requests.values() for each in same)
 
     async def answer(self, request: ChatRequest, is_retry: bool) -> Answer:
         if self.must_end.done():
@@ -115,7 +115,7 @@ class Recorder:
                 # Shielded, so that a retry finds it under way.
                 calls = await asyncio.shield(own.sampling)
         except NoRoom as error:
-            self.no_room, self._met_limit, own.is_delivered = error, True, True
+            self.no_room, self.met_limit, own.is_delivered = error, True, True
             message = f"{error} That is the model's maximum context length."
             raise ApiError(400, message, param="messages", code="context_length_exceeded") from None
         except Exception as error:
@@ -141,7 +141,7 @@ class Recorder:
         ours = {"temperature": self._rollout.temperature, "top_p": self._rollout.top_p, "top_k": -1}
         for name, value in ours.items():
             if name in request.model_fields_set and (asked := getattr(request, name)) != value:
-                self._notify(f"The agent asks for {name} {asked:g}, but the run's {value:g} holds.")
+                self._notify(f"The agent asks for {name} {asked:g}, but the run's {value:g} holds.", name)
         context = self._history.restore(request.conversation())
         return context, self._prepare(request, context)
 
@@ -154,7 +154,7 @@ class Recorder:
         else:
             self._admitted += count
             return
-        self._refusals, self._met_limit = self._refusals + 1, True
+        self._refusals, self.met_limit = self._refusals + 1, True
         if self._refusals > _REFUSALS:
             self._end(None)
         raise ApiError(400, f"This rollout has reached its limit of {limit}.", code="rollout_limit_reached")
@@ -177,7 +177,7 @@ class Recorder:
             tokens, finish_reason = sampled.usage.completion_tokens, sampled.completion.finish_reason
             is_cut = finish_reason == "length"
             self._tokens += tokens
-            self._met_limit |= is_cut and max_tokens == left
+            self.met_limit |= is_cut and max_tokens == left
             reply = whole_turn(request, sampled.turn, seed, "length" if is_cut else "stop", index)
             return Call((*name, index), context, sampled, reply, is_cut and tokens != asked)
 
@@ -193,7 +193,7 @@ class Recorder:
     def _waiting(self, request: _Request) -> Iterator[None]:
         self._own_seconds = self.own_seconds
         self._together = self._together if self._waiters else len(self.calls)
-        self._is_parallel |= self._waiters > request.waiters
+        self.is_parallel |= self._waiters > request.waiters
         self._waiters, request.waiters = self._waiters + 1, request.waiters + 1
         try:
             yield

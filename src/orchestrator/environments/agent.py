@@ -1,5 +1,6 @@
 """Environments whose episodes an agent plays, by calling the model as it would call OpenAI."""
 
+from ...core.errors import UserError
 from ..agents.base import Access, AgentLimits
 from ..agents.command import CommandAgent
 from ..agents.endpoint import AgentEndpoint
@@ -49,4 +50,11 @@ class TableAgent(AgentEnvironment, QAEnvironment):
 
 
 def load_agent(args: AgentArgs) -> FunctionAgent | CommandAgent:
-    return FunctionAgent(args.agent) if args.agent else CommandAgent(args.command or ())
+    if args.agent is None:
+        return CommandAgent(args.command or ())
+    agent = FunctionAgent(args.agent)
+    if args.system_prompt and "messages" not in agent.keywords:
+        raise UserError(
+            f"system_prompt would have no effect, since the agent {args.agent} takes no messages."
+        )
+    return agent

@@ -38,6 +38,7 @@ class AgentPlayer:
         self._limits = limits = environment.limits
         self._slots = asyncio.Semaphore(limits.max_concurrent) if limits.max_concurrent else nullcontext()
         self._told: set[str] = set()
+        self._is_parallel = False
 
     async def play(
         self, request: RolloutRequest, dialogue: Dialogue, episode: Episode, record: AgentRecord
@@ -53,8 +54,12 @@ class AgentPlayer:
         if isinstance(ending, AgentKilled):
             self._on_race("a signal ended an agent")
         score = self._judge(_without_secrets(ending, access), recorder)
-        if recorder.race:
-            self._on_race(recorder.race)
+        # Calls that are parallel in one rollout may, by chance, not overlap in another.
+        self._is_parallel |= recorder.is_parallel
+        if recorder.has_abandoned_call:
+            self._on_race("an agent did not wait for one of its calls")
+        elif self._is_parallel and (recorder.met_limit or isinstance(ending, Exception)):
+            self._on_race("an agent with parallel calls met a limit or raised")
         return score
 
     async def _run(self, episode: Episode, access: Access, recorder: Recorder) -> str | Exception | None:
@@ -89,23 +94,25 @@ class AgentPlayer:
             raise recorder.no_room or error or AgentFailed(f"The agent never called the model.{refused}")
         if error is None:
             return None
-        if not isinstance(error, AgentRaised) or recorder.refusal:
+        # Some frameworks try a refused call again and again, with ever longer pauses.
+        is_retrying = isinstance(error, TimeoutError) and recorder.is_over_limit
+        if not (isinstance(error, AgentRaised) or is_retrying) or recorder.refusal:
             raise error
         # Frameworks raise when a call is refused or cut off.
-        if recorder.is_over_limit or recorder.no_room or recorder.calls[-1].reply.finish_reason == "length":
+        if recorder.is_over_limit or recorder.no_room or recorder.last_call.reply.finish_reason == "length":
             self._tell_once(f"An agent that met a limit is graded as it stands. {error}", "limit")
             return None
         if self._limits.error_reward is None:
             self._tell_once(
-                "If the model's mistakes make the agent raise, set error_reward to train on them."
+                "If the model's mistakes make the agent raise, set error_reward to train on them.", "advice"
             )
             raise error
         self._tell_once(f"An agent gets error_reward. More of these are only counted. {error}", "raised")
         return Score(self._limits.error_reward, {"agent_raised": 1.0})
 
-    def _tell_once(self, text: str, topic: str | None = None) -> None:
-        if (topic or text) not in self._told:
-            self._told.add(topic or text)
+    def _tell_once(self, text: str, topic: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
             logger.warning("%s", printable(text))
 
 

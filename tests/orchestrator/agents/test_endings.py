@@ -30,6 +30,14 @@ async def stubborn(client):
             await say(client, "hi")
 
 
+async def backs_off(client):
+    while True:
+        try:
+            await say(client, "hi")
+        except openai.BadRequestError:
+            await asyncio.sleep(60)
+
+
 @pytest.mark.parametrize(
     ("agent", "limit", "tokens"),
     [
@@ -37,6 +45,7 @@ async def stubborn(client):
         (five_turns, {"max_sampled_tokens": 12}, 12),
         (five_turns, {"seq_len": 70}, 10),
         (stubborn, {"max_calls": 3}, 15),
+        (backs_off, {"max_calls": 1, "timeout": 1}, 5),
     ],
 )
 def test_a_rollout_at_a_limit_is_graded_as_it_stands(agent, limit, tokens):
@@ -75,7 +84,10 @@ def test_timing_that_decides_a_result_is_reported():
     assert races == []
     play(crowding, model, races=races, max_calls=2)
     assert len(play(impatient, model, races=races)[0].traces) == 1
-    assert races == ["an agent's parallel calls met a limit", "an agent did not wait for one of its calls"]
+    assert races == [
+        "an agent with parallel calls met a limit or raised",
+        "an agent did not wait for one of its calls",
+    ]
 
 
 async def silent(client):
@@ -203,12 +215,13 @@ def test_a_url_takes_its_own_key_and_ends_with_its_rollout():
         (lambda promt, client: "", "cannot be given 'promt'. Did you mean prompt?"),
         (lambda prompt: "", "no way to reach the model"),
         (dict, "is not a function"),
+        (lambda prompt, client: "", "system_prompt would have no effect"),
         (["no-such-program"], "not a program on PATH"),
     ],
 )
 def test_an_agent_that_cannot_work_is_refused_at_the_start(agent, words):
     with pytest.raises(UserError, match=words):
-        environment_of(agent)
+        environment_of(agent, system_prompt="Be brief.")
 
 
 def test_256_agents_in_flight_leave_nothing_behind():
