@@ -28,6 +28,7 @@ MODELS = {
     "Qwen3 4B": ("qwen3", 36, 151936, 2560, 9728, 32, 8, 128),
     "Gemma 2 9B": ("gemma2", 42, 256000, 3584, 14336, 16, 8, 256),
     "Phi-3 mini": ("phi3", 32, 32064, 3072, 8192, 32, 32, 96),
+    "OLMo 3 7B": ("olmo3", 32, 100278, 4096, 11008, 32, 32, 128),
     "Qwen3 30B-A3B": ("qwen3_moe", 48, 151936, 2048, 6144, 32, 4, 128),
     "gpt-oss-120b": ("gpt_oss", 36, 201088, 2880, 2880, 64, 8, 64),
     "GLM-4.5-Air": ("glm4_moe", 46, 151552, 4096, 10944, 96, 8, 128),
@@ -39,7 +40,7 @@ MODELS = {
 def build(name, dtype, layers=None, rank=0):
     """A `GraphModel`. With a rank, each matrix of its layers has an adapter."""
     architecture, depth, vocabulary, *sizes = MODELS[name]
-    sizes = dict(zip(_SIZES, sizes, strict=True))
+    sizes = dict(zip(_SIZES, sizes, strict=True), norm_topk_prob=True)
     config = AutoConfig.for_model(
         architecture, num_hidden_layers=layers or depth, vocab_size=vocabulary, **sizes
     )

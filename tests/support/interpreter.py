@@ -13,8 +13,8 @@ from rl.server.engine import engine, sampling, startup
 from rl.server.engine.cuda import kernels, model, recurrent_kernels
 
 KERNELS = (
-    *(kernels.product, kernels.norm, kernels.write_cache, kernels.attention),
-    *(kernels.group_pairs, kernels.expert_product, kernels.mix_pairs),
+    *(kernels.product, kernels.norm, kernels.rotary, kernels.write_cache, kernels.attention),
+    *(kernels.route, kernels.group_pairs, kernels.expert_product, kernels.mix_pairs),
     *(recurrent_kernels.convolution, recurrent_kernels.scan, recurrent_kernels.gated_norm),
 )
 

@@ -88,8 +88,8 @@ class _FusedLayer:
         rows = to_output.fused(attended.flatten(1), "add", rows)
         normal = self._norms[1](rows)
         if not of_mlp:  # Such as experts.
-            mixed: Tensor = self._mlp(normal[None])
-            return mixed + rows
+            mixed: Tensor = self._mlp(normal[None]) + rows
+            return mixed
         to_gate, to_up, to_down = of_mlp
         gated = to_up.fused(normal, "mul", to_gate.fused(normal, "swish"))
         output: Tensor = to_down.fused(gated, "add", rows)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...core.errors import first_line
+from ...model.experts import find_experts
 from ...model.precision import widened
 from ...model.recurrent import reroute, without_kernels
 from .attention import BlockStore
@@ -29,6 +30,8 @@ class Expected:
     """Computed in float32."""
     rounded: Tensor
     """Computed in the server's precision."""
+    may_reroute: bool
+    """Whether that rounding may send a token to other experts, which changes its logits outright."""
 
 
 class _StockLayers(BlockModel):
@@ -42,7 +45,8 @@ def plain_logits(model: PreTrainedModel, tokens: list[int], dtype: torch.dtype) 
     with widened(dtype), without_kernels():
         exact = model(**inputs).logits[0]
     with without_kernels():
-        return Expected(exact, exact if dtype == torch.float32 else model(**inputs).logits[0])
+        rounded = exact if dtype == torch.float32 else model(**inputs).logits[0]
+    return Expected(exact, rounded, dtype != torch.float32 and bool(find_experts(model)))
 
 
 def try_attention(stock: PreTrainedModel, tokens: list[int], expected: Expected, dtype: torch.dtype) -> None:
@@ -66,7 +70,7 @@ def try_batching(model: BlockModel, tokens: list[int], expected: Expected, lengt
         model.run(store, ours[:last], [], range(last), [Strand(0, last, ZERO_SLOT, {last - 1: 1})]),
         model.run(store, ours[last:], [], [0], [Strand(0, 1, 1, {0: 1})]),
     ]
-    if not _close(torch.cat(alone), expected.exact, expected.rounded):
+    if not _close(torch.cat(alone), expected.exact, expected.rounded, expected.may_reroute):
         raise NotImplementedError("its logits differ from a plain forward pass")
     if not torch.equal(torch.cat(alone), _run(model, store, [theirs, [far], ours])):
         raise NotImplementedError("its logits depend on the batch")
@@ -87,7 +91,9 @@ def _chain(tokens: list[int], block: int) -> list[Node]:
     return [Node(token, position, Block((block,))) for position, token in enumerate(tokens)]
 
 
-def _close(logits: Tensor, expected: Tensor, rounded: Tensor | None = None) -> bool:
+def _close(
+    logits: Tensor, expected: Tensor, rounded: Tensor | None = None, may_reroute: bool = False
+) -> bool:
     """Trained models magnify rounding a hundredfold at the odd position, so the strict test is the median."""
     if logits.shape != expected.shape:
         return False
@@ -97,6 +103,8 @@ def _close(logits: Tensor, expected: Tensor, rounded: Tensor | None = None) -> b
         return (found.float().clamp(min=-1e4) - wanted).abs().amax(1) / wanted.abs().median()
 
     ours, slack = errors(logits), 4 * errors(expected if rounded is None else rounded)
+    if may_reroute:  # A fault in the experts would show at every position.
+        return bool(ours.topk(min(2, len(ours)), largest=False).values.max() < 1e-3 + slack.median())
     return bool(ours.median() < 1e-3 + slack.median() and ours.max() < 0.05 + slack.max())
 
 

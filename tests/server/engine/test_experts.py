@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
-from rl.server.engine.batched import BatchedRunner
+from rl.server.engine import experts
+from rl.server.engine.batched import BatchedRunner, BlockModel
 from tests.server.engine.test_engine import (
     assert_matches_forward_pass,
     crowd,
@@ -47,6 +48,25 @@ def test_results_are_invariant_on_two_threads_with_ragged_widths(tmp_path):
             assert sample(engine, orders) == sample_cold_and_alone(engine, path, orders)
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(("spoiled", "is_batched"), [(slice(3, 4), True), (slice(None), False)])
+def test_the_start_tells_a_token_with_other_experts_from_wrong_experts(
+    tmp_path, monkeypatch, spoiled, is_batched
+):
+    """In bfloat16, rounding does to the odd token what is done to the fourth here."""
+    path, mix = build_family(tmp_path, "qwen3_moe", num_hidden_layers=1), experts._mix
+    tokens = [(258 // 3 + 37 * index) % 258 for index in range(7)][spoiled]
+    seen, run = [], BlockModel.run
+    monkeypatch.setattr(BlockModel, "run", lambda *args: seen.append(args[2]) or run(*args))
+
+    def rerouted(own, up, down, states, chosen, shares):
+        shifts = torch.tensor([[node.token in tokens] for node in seen[-1]])
+        return mix(own, up, down, states, (chosen + shifts) % 6, shares)
+
+    monkeypatch.setattr(experts, "_mix", rerouted)
+    with start(path, dtype="bfloat16") as engine:
+        assert isinstance(engine.model.runner, BatchedRunner) == is_batched
 
 
 def test_a_router_that_multiplies_in_a_way_of_its_own_is_sampled_plainly(tmp_path, monkeypatch):

@@ -47,6 +47,32 @@ def product(
     tl.store(output + rows[:, None] * OUTPUTS + columns[None, :], total, inside)
 
 
+@triton.jit(do_not_specialize=["row_count"])
+def route(
+    chosen, shares, logits, bias, row_count, scale,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, NORMALISED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Each token chooses by `sigmoid(logits) + bias`, and weighs its choices without the bias."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    experts = tl.arange(0, COLUMNS)[None, :]
+    chances = tl.sigmoid(
+        tl.load(logits + rows * EXPERTS + experts, (rows < row_count) & (experts < EXPERTS), 0.0)
+    )
+    # A row of NaN must still choose real experts, or the lists of the other rows would be wrong.
+    scores = tl.where(chances >= 0, chances, 0.0)
+    scores += tl.load(bias + experts, experts < EXPERTS, -float("inf")).to(tl.float32)
+    turns = tl.full((ROWS, COLUMNS), CHOICES, tl.int32)  # At which each expert is chosen.
+    for turn in tl.static_range(CHOICES):
+        is_best = experts == tl.argmax(tl.where(turns == CHOICES, scores, -float("inf")), 1)[:, None]
+        turns = tl.where(is_best, turn, turns)
+    if NORMALISED:
+        chances /= tl.sum(tl.where(turns < CHOICES, chances, 0.0), 1)[:, None] + 1e-20
+    is_stored = (rows < row_count) & (turns < CHOICES)
+    tl.store(chosen + rows * CHOICES + turns, experts, is_stored)
+    tl.store(shares + rows * CHOICES + turns, chances * scale, is_stored)
+
+
 @triton.jit(do_not_specialize=["pair_count"])
 def group_pairs(order, counts, chosen, pair_count, STEP: tl.constexpr):
     """A pair is a token with one of its choices. One program lists an expert's, after earlier experts'."""
@@ -133,6 +159,32 @@ def norm(
     if bias is not None:
         states += tl.load(bias + columns, columns < WIDTH, 0.0).to(tl.float32)
     tl.store(output + rows * WIDTH + columns, states, inside)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def rotary(
+    output, inputs, cos, sin, row_count, head_stride, token_stride, feature_stride,
+    cos_token_stride, cos_stride, sin_token_stride, sin_stride,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, TABLE: tl.constexpr, TURNED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row is a head of a token. Of its first `TURNED` features, each pairs with one in the other half."""
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    tokens, columns = rows // HEADS, tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < row_count) & (columns < WIDTH)
+    is_turned = inside & (columns < TURNED)
+    start = inputs + tokens * token_stride + rows % HEADS * head_stride
+    own = tl.load(start + columns * feature_stride, inside, 0.0).to(tl.float32)
+    other = tl.load(start + (columns + TURNED // 2) % TURNED * feature_stride, is_turned, 0.0).to(tl.float32)
+    own *= tl.load(cos + tokens * cos_token_stride + columns % TABLE * cos_stride, is_turned, 1.0).to(
+        tl.float32
+    )
+    other *= tl.load(sin + tokens * sin_token_stride + columns % TABLE * sin_stride, is_turned, 0.0).to(
+        tl.float32
+    )
+    tl.store(
+        output + rows * WIDTH + columns, tl.where(columns < TURNED // 2, own - other, own + other), inside
+    )
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from ..layers import Linear, LowRank, is_norm, make_invariant
 from . import kernels
+from .rotary import use_rotary_kernel
 
 _MANY_ROWS = 256
 _NORM_ELEMENTS = 2048  # A program of the norm takes as many rows as make this many.
@@ -76,6 +77,7 @@ def use_kernels(model: nn.Module) -> dict[str, Linear]:
     """As `make_invariant`. A norm of a kind that the kernel lacks runs in tiles, which takes more calls."""
     formulas = {module: _find_formula(module) for module in model.modules() if is_norm(module)}
     linears = make_invariant(model, KernelLinear)
+    use_rotary_kernel(model)
     for norm, formula in formulas.items():
         if formula is not None:
             norm.forward = partial(_normalize, norm, formula)

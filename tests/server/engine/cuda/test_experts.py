@@ -36,11 +36,30 @@ def test_experts_are_right_and_the_same_in_any_crowd(tmp_path, monkeypatch, devi
         assert torch.equal(kernels.mix(experts, *(each[-count:] for each in inputs)), together[-count:])
 
 
+@pytest.mark.parametrize("is_normalised", [True, False])
+@torch.no_grad()
+def test_the_routing_kernel_chooses_and_weighs_as_the_stock_router(tmp_path, device, is_normalised):
+    sizes = {"n_group": 1, "n_routed_experts": 11, "num_experts_per_tok": 3, "norm_topk_prob": is_normalised}
+    model = load_model(build_family(tmp_path, "glm4_moe", **sizes), device)
+    (router,) = find_experts(model)[0].routers
+    states = torch.randn(19, 32, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def by_expert():
+        logits, shares, chosen = router(states)
+        return torch.zeros_like(logits).scatter(1, chosen, shares)
+
+    expected = by_expert()
+    kernels.use_expert_kernels(model)
+    torch.testing.assert_close(by_expert(), expected)
+    assert router(states * torch.nan)[2].tolist() == 19 * [router.e_score_correction_bias.topk(3)[1].tolist()]
+
+
 @pytest.mark.parametrize("name", ["gpt_oss", "glm4_moe"])
 def test_an_expert_model_is_captured_and_outlasts_an_update(tmp_path, name):
-    layers = {"gpt_oss": {"layer_types": ["sliding_attention"]}, "glm4_moe": {"first_k_dense_replace": 0}}[
-        name
-    ]
+    layers = {
+        "gpt_oss": {"layer_types": ["sliding_attention"]},
+        "glm4_moe": {"first_k_dense_replace": 0, "n_group": 1},
+    }[name]
     old, new = (
         build_family(tmp_path / str(seed), name, seed, num_hidden_layers=1, **layers) for seed in (0, 1)
     )

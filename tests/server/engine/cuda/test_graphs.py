@@ -14,7 +14,7 @@ from tests.support.dry_passes import build, captured_calls, decoding
 from tests.support.interpreter import Recording
 
 SHARED_MEMORY = 99 * 1024  # Of an A10 or an RTX 4090. An H100 has more.
-EXPERT_KERNELS = ["group_pairs", "expert_product", "mix_pairs"]
+EXPERT_KERNELS = ["route", "group_pairs", "expert_product", "mix_pairs"]
 RECURRENT_KERNELS = ["convolution", "scan", "gated_norm"]
 
 
@@ -33,7 +33,9 @@ def describe(calls):
     return tree_map_only(torch.Tensor, lambda tensor: (tuple(tensor.shape), tensor.stride()), parts)
 
 
-@pytest.mark.parametrize("name", ["Llama 3.1 8B", "Qwen3 4B", "Gemma 2 9B", "Qwen3 30B-A3B", "Qwen3.5 4B"])
+@pytest.mark.parametrize(
+    "name", ["Llama 3.1 8B", "Qwen3 4B", "Gemma 2 9B", "gpt-oss-120b", "GLM-4.5-Air", "Qwen3.5 4B"]
+)
 def test_a_pass_never_waits_and_makes_the_same_few_calls_whatever_its_tokens(name):
     """A meta tensor has no numbers to read, and the recording refuses a copy from the host."""
     two, four = (build(name, torch.bfloat16, layers, rank=16) for layers in (2, 4))
@@ -60,13 +62,13 @@ def test_drawing_reads_nothing_on_the_host_but_ids_and_logprobs(ranked):
 
 def test_the_kernels_compile_for_an_h100(tmp_path):
     wanted = [("Gemma 2 9B", "bfloat16", 90), ("Phi-3 mini", "float32", 90)]
-    wanted += [(name, "bfloat16", 90, EXPERT_KERNELS) for name in ("Qwen3 30B-A3B", "gpt-oss-120b")]
+    wanted += [(name, "bfloat16", 90, EXPERT_KERNELS) for name in ("GLM-4.5-Air", "gpt-oss-120b")]
     wanted += [(name, "bfloat16", 90, RECURRENT_KERNELS) for name in ("Qwen3.5 4B", "Bamba 9B")]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.dry_passes", json.dumps(wanted)]
     printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True, timeout=280).stdout
     built = [json.loads(line) for line in printed.splitlines()]
-    assert len({(each["kernel"], each["dtype"]) for each in built}) == 4 * 2 + len(
+    assert len({(each["kernel"], each["dtype"]) for each in built}) == 5 * 2 + len(
         EXPERT_KERNELS + RECURRENT_KERNELS
     )
     for each in built:
