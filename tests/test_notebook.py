@@ -71,7 +71,7 @@ settings, steps = small | {{"output_dir": "run"}}, 2"""
         assert [row.get(name) for row in rows] == [row.get(name) for row in twin.metrics]
         assert any(row.get(name) for row in rows)
     assert "Resuming from step 2 " in printed(cells["resume"])
-    assert "content of" not in printed(cells["resume"])
+    assert [text for text in ("content of", "--ckpt.resume-step") if text in printed(cells["resume"])] == []
 
     output, step = printed(changed), read_rows(folder / "metrics.jsonl")[-1]["step"]
     assert [line.split()[2] for line in output.splitlines() if "content of" in line] == [

@@ -14,6 +14,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 import rl
+from rl.cli.settings.resolve import resolve_settings
 from rl.core import objects
 from rl.data.tables import read_table
 from rl.run.objects.packing import Packer
@@ -128,6 +129,20 @@ def test_a_table_reaches_the_run_with_its_values_as_they_were(make, expected, mo
         monkeypatch.setitem(objects.given_objects, name, packer.objects[name])
         assert repr(list(read_table(name))) == repr(expected)
         assert packer.objects[name].digest == packer.objects[again].digest
+
+
+def test_an_agent_may_be_an_object_and_lambdas_are_told_apart():
+    def ask(client): ...
+
+    with Packer() as packer:
+        agent = packer.replace(ask, ("agent",))
+        rewards = packer.replace([lambda: 1, "exact", lambda: 2], ("reward",))
+    flags = ["--model-name", "m", "--data", "d", "--agent", agent, "--reward", json.dumps(rewards)]
+    assert resolve_settings(flags).config.user_code() == [
+        "<python>:ask",
+        "<python>:reward",
+        "<python>:reward_2",
+    ]
 
 
 def test_what_cannot_reach_the_run_is_refused_with_its_cause():

@@ -48,12 +48,12 @@ def make_plan(layers: Layers, *, trust_code: bool) -> LaunchPlan:
     )
     if (found := _find_checkpoint(where, trust_code)) is None:
         config = resolve_layers(given).config
-        check_objects(config)
+        check_objects(config, is_resume=False)
         return LaunchPlan(config, None)
     gate, resume = found
     config = resolve_layers(replace(given, files=layers.files or [_saved_layer(resume.checkpoint)])).config
     # Before the gate, since --trust-code would not bring them back.
-    check_objects(config)
+    check_objects(config, is_resume=True)
     if not layers.files and resume.is_own:
         _note_later_config(resume, where.folder)
     if resume.is_own and config.ckpt and config.ckpt.resume_from and config.ckpt.resume_step == "auto":

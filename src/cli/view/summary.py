@@ -6,6 +6,7 @@ from pathlib import Path
 from ...core.text import command_line
 from ...orchestrator.checkpoint.store import store_at
 from ...run.config import RunConfig
+from ...run.objects.check import named_objects
 from ..report.curves import HELD_OUT, Curves
 from ..report.paired import compare
 from ..report.run_files import RunFiles
@@ -45,8 +46,8 @@ def _next_commands(config: RunConfig, step: int) -> Iterator[list[str]]:
     folder = config.output_dir
     yield ["report", _argument(folder), "--out", _argument(folder / "report.html")]
     if step in store_at(folder).steps():
-        # An early stop would only recur.
-        if step == config.max_steps:
+        # An early stop would only recur, and the command has no objects to give.
+        if step == config.max_steps and not named_objects(config):
             resume = ["--ckpt.resume-step", "latest", "--max-steps", str(2 * step)]
             yield [f"@{folder / 'config.toml'}", "--output-dir", _argument(folder), *resume]
         if not config.is_offline:

@@ -2,13 +2,16 @@
 
 import ast
 import builtins
+import io
 import json
 import symtable
 import sys
+import tokenize
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from ..sandbox.inside.judge import Tests
@@ -195,7 +198,16 @@ def _lines(value: Any, name: str) -> list[str]:
 def _decoded(value: Any) -> Any:
     """In a CSV cell, a list is text: JSON, or as Python prints it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return parse(value.strip())
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+        try:
+            decoded = ast.literal_eval(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            return value
+        # Python would join the strings of an array as NumPy prints it, with no commas.
+        tokens = tokenize.generate_tokens(io.StringIO(value.strip()).readline)
+        kinds = (each.type for each in tokens if each.type != tokenize.NL)
+        if (tokenize.STRING, tokenize.STRING) in pairwise(kinds):
+            raise ValueError(f"the list {value!r:.60} has no commas. Save the data as JSONL or Parquet")
+        return decoded
     return value

@@ -22,13 +22,15 @@ def named_objects(config: RunConfig) -> dict[str, str]:
     return dict(visit(saved_table(config), ""))
 
 
-def check_objects(config: RunConfig) -> None:
+def check_objects(config: RunConfig, *, is_resume: bool) -> None:
     named = named_objects(config)
     if missing := "".join(f"\n  {key} = {spec}" for key, spec in named.items() if spec not in given_objects):
+        resume = f'output_dir="{config.output_dir}" and ckpt={{"resume_step": "latest"}}'
         raise UserError(
             f"These settings were objects in Python, which a run does not store:{missing}\n"
-            "Call rl.train with them again, or name files in their place. To resume, add "
-            f'output_dir="{config.output_dir}" and ckpt={{"resume_step": "latest"}} to that call.'
+            "Call rl.train with them again, or name files in their place."
+            + f" To resume, add {resume} to that call."
+            * is_resume
         )
     for key, spec in named.items():
         if spec not in config.user_code() and not key.endswith(("dataset_name", "offline.data")):

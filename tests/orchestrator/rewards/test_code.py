@@ -163,6 +163,7 @@ def test_tests_that_cannot_judge_give_no_score(grade):
         ({"test_list": ["f(1) == 2"]}, "assert nothing"),
         ({"test_list": ["assert 1"]}, "nothing of the program's"),
         ({"test_list": [1]}, "list of lines"),
+        ({"inputs": "['1 2'\n '3 4']", "outputs": "['3' '7']"}, "no commas"),
         ({"inputs": ["1"], "outputs": []}, "same length"),
         ({"inputs": [[[1], 2]], "outputs": ["1"]}, "must be text"),
         ({"tests": [{"input": "1"}]}, "an input and an output"),
