@@ -8,12 +8,14 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
+from starlette.testclient import TestClient
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rl.server.engine.generation import Generation
 from rl.server.engine.sampling import Token
 from tests.support.models import ARCHITECTURES
 from tests.support.plugins.agents_under_test import ADD
+from tests.support.runs import rl
 from tests.support.server import running_server
 from tests.support.templates import raw_tokenizer
 
@@ -106,6 +108,19 @@ def test_a_requests_template_keywords_reach_the_template(served, says):
     assert prompts[0].endswith("<think>\n\n</think>\n\n")
     with pytest.raises(openai.BadRequestError, match="Did you mean enable_thinking"):
         chat(served, False, extra_body={"chat_template_kwargs": {"enable_thinkng": False}})
+
+
+def test_the_commands_template_keywords_hold_unless_a_request_has_its_own(served, says, monkeypatch):
+    apps, prompts, model = [], says("3"), served[1]
+    monkeypatch.setattr("rl.server.app.serve", lambda app, *_, **__: apps.append(app))
+    monkeypatch.setattr("rl.cli.serve.tune_memory", lambda: None)
+    rl(
+        "serve", "--model-name", model, "--port", 0, "--chat-template-kwargs", '{"enable_thinking": false}'
+    ).succeeded()
+    with TestClient(apps[0]) as client:
+        for kwargs in ({}, {"enable_thinking": True}):
+            client.post("/v1/chat/completions", json={"messages": HI, "chat_template_kwargs": kwargs})
+    assert ["</think>" in prompt for prompt in prompts] == [True, False]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -45,7 +45,7 @@ async def backs_off(client):
         (five_turns, {"max_sampled_tokens": 12}, 12),
         (five_turns, {"seq_len": 70}, 10),
         (stubborn, {"max_calls": 3}, 15),
-        (backs_off, {"max_calls": 1, "timeout": 1}, 5),
+        (backs_off, {"max_calls": 1, "timeout": 2}, 5),
     ],
 )
 def test_a_rollout_at_a_limit_is_graded_as_it_stands(agent, limit, tokens):
@@ -67,8 +67,10 @@ def test_an_agent_may_shorten_a_history_that_is_too_long(length):
 
 
 def test_timing_that_decides_a_result_is_reported():
-    async def slow(prompt, seed):
-        await asyncio.sleep(0.3 if "slow" in prompt else 0)
+    async def in_pairs(prompt, seed):
+        arrived.append(prompt)
+        while "slow" in prompt and sum("slow" in each for each in arrived) < 2:
+            await asyncio.sleep(0.01)
         return "a"
 
     async def crowding(client):
@@ -76,18 +78,19 @@ def test_timing_that_decides_a_result_is_reported():
 
     async def impatient(client):
         await say(client, "quick")
-        with suppress(TimeoutError):
-            await asyncio.wait_for(say(client, "slow"), 0.15)
+        call = asyncio.create_task(say(client, "slow"))
+        while len(arrived) < 2:
+            await asyncio.sleep(0.01)
+        call.cancel()
 
-    model, races = ScriptedModel(chat_tokenizer(), slow), []
-    play(crowding, model, races=races)
-    assert races == []
-    play(crowding, model, races=races, max_calls=2)
-    assert len(play(impatient, model, races=races)[0].traces) == 1
-    assert races == [
-        "an agent with parallel calls met a limit or raised",
-        "an agent did not wait for one of its calls",
-    ]
+    for agent, max_calls, traces, expected in [
+        (crowding, 3, 3, []),
+        (crowding, 2, 2, ["an agent with parallel calls met a limit or raised"]),
+        (impatient, 3, 1, ["an agent did not wait for one of its calls"]),
+    ]:
+        arrived, races = [], []
+        (rollout,) = play(agent, ScriptedModel(chat_tokenizer(), in_pairs), races=races, max_calls=max_calls)
+        assert (len(rollout.traces), races) == (traces, expected)
 
 
 async def silent(client):
