@@ -145,5 +145,7 @@ def _is_last(node: Node, context: Context) -> bool:
 
 
 def _prompt_end(context: Context) -> int:
-    """One token early, so that a late member of the group can have the prompt's logits too."""
-    return context.prompt_length - 2
+    """Four tokens early: a late member of the group needs the logits after the last, and the next turn's
+    history may lack those that open a thought.
+    """
+    return context.prompt_length - 5

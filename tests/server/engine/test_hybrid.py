@@ -98,11 +98,15 @@ def test_a_group_shares_its_prompt_though_its_members_come_late_and_a_later_turn
     with start(path, max_sequences=2) as engine:
         runner = engine.model.runner
         reply = tuple(token.id for token in sample(engine, group)[-1])
-        assert runner.tokens_computed <= 99 + 6 * 5
+        assert runner.tokens_computed <= 96 + 6 * (4 + 4)
         before, second = runner.tokens_computed, SequenceRequest(prompt(100) + reply + prompt(10, 1), 1, 3)
         warm = sample(engine, [second])
         assert runner.tokens_computed - before == 1 + 10 + 2
-        assert sample_cold_and_alone(engine, path, [second]) == warm
+        # As when a template drops the reasoning, and the marker at the prompt's end with it.
+        before, third = runner.tokens_computed, SequenceRequest(prompt(96) + prompt(10, 2), 2, 1)
+        warm += sample(engine, [third])
+        assert runner.tokens_computed - before == 10
+        assert sample_cold_and_alone(engine, path, [second, third]) == warm
 
 
 def test_a_system_prompt_is_computed_once_if_its_requests_come_together_and_else_twice(path):

@@ -73,6 +73,7 @@ def scan(
             tl.store(output + (token * HEADS + head) * VALUE_WIDTH + columns, read, is_column)
             target = tl.load(targets + token)
             if target >= 0:
+                tl.debug_barrier()
                 tl.store(tile + target * SLOT, state, is_used)
 
 
