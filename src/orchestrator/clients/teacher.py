@@ -133,16 +133,8 @@ class ServerTeacher:
                 "Use vLLM or `rl serve`."
             ) from None
         for token, entry in entries:
-            # Servers differ in how they show spaces, and bytes that are only part of a character.
-            ours, theirs = (
-                self._text_of(token).strip(),
-                str(entry.get("decoded_token") or "").strip(" \t\r\n▁Ġ"),
-            )
-            if (
-                theirs
-                and ours != theirs
-                and all(text.isascii() and text.isprintable() for text in (ours, theirs))
-            ):
+            ours, theirs = self._text_of(token), str(entry.get("decoded_token") or "")
+            if _differ(ours, theirs):
                 raise RunError(_other_token(self._name, token, theirs, ours))
         return logprobs
 
@@ -171,6 +163,14 @@ class ServerTeacher:
                     advice = " Name its key's variable with --trainer.teacher.api-key-var." if is_key else ""
                     raise RunError(f"The teacher {self._name} failed: {error}.{advice}") from None
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _differ(ours: str, theirs: str) -> bool:
+    """Servers have their own ways to show spaces, special tokens and bytes that are part of a character."""
+    if ours == theirs:
+        return False
+    ours, theirs = ("".join(text.lstrip("▁Ġ").split()) for text in (ours, theirs))
+    return bool(theirs) and ours != theirs and (ours + theirs).isascii() and (ours + theirs).isprintable()
 
 
 def _other_token(name: str, index: int, theirs: str | None, ours: str | None) -> str:

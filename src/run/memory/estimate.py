@@ -185,7 +185,8 @@ def _kept_of_head(scan: ScanShape, chunk: int) -> float:
 def _largest_pass(config: RunConfig, shape: ModelShape, kind: str, workers: int) -> int:
     trainer, settings = config.trainer, config.orchestrator
     longest = min(longest_rollout(config, shape), trainer.max_seq_len or settings.seq_len)
-    rollouts = min(-(-settings.batch_size // workers), settings.micro_batch_size or settings.batch_size)
+    batch = settings.batch_size * (2 if config.method.source == "pairs" else 1)
+    rollouts = min(-(-batch // workers), settings.micro_batch_size or batch)
     tokens = rollouts * longest
     if kind == HOST and (group := _tokens_of_group(config, longest)):
         # There a pass takes further groups only while that makes it faster.

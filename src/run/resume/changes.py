@@ -35,7 +35,10 @@ def refuse_what_cannot_work(plan: LaunchPlan, resume: Resume) -> None:
     before, after = resume.saved_config, plan.config
     new_run = f"Start a new run from its weights, with --model-name {resume.checkpoint.path / 'model'}."
     if not after.method.resumes_from(before.method):
-        raise UserError(f"A checkpoint of {before.algorithm} cannot go on as {after.algorithm}. {new_run}")
+        was, now = before.algorithm, after.algorithm
+        if was == now:
+            raise UserError(f"A run of {was} cannot change between given pairs and its own groups. {new_run}")
+        raise UserError(f"A checkpoint of {was} cannot go on as {now}. {new_run}")
     if before.trainer.lora != after.trainer.lora:
         raise UserError(f"A resume cannot change [trainer.lora], which decides what is trained. {new_run}")
     if before.trainer.optim.type != after.trainer.optim.type and not plan.ckpt.skip_optimizer:

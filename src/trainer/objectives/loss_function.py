@@ -1,6 +1,7 @@
 """A policy loss, built in or the user's own: loading it, calling it, and trying it before the first step."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ _COSTLY = ("reference_logprobs", "teacher_logprobs")
 _COLUMNS = ("logprobs", "sampler_logprobs", "advantages", *_COSTLY, "entropies")
 _FROM_THE_MODEL = ("logprobs", "entropies")
 
-_TRIAL_LENGTHS = (7, 1, 2, 300)
-_USUAL_GAPS = (0.1, 0.0)
-_WIDE_GAPS = (1e-3, 0.1, 1.0, 5.0)
+_USUAL_LENGTHS, _USUAL_GAPS = (3, 1), (0.1, 0.0)
+"""Any run has such rollouts, so a function must not fail on them."""
+_WIDE_LENGTHS, _WIDE_GAPS = (1, 3, 12, 60, 300), (1e-3, 0.1, 1.0, 5.0)
 
 
 class LossFunction:
@@ -65,12 +66,17 @@ class LossFunction:
 
     def check(self, device: torch.device | str) -> None:
         """Refuse a function that fails on ordinary made-up rollouts, or that no such rollout would train."""
-        trials = (each for value in (1.0, -0.5, 0.0) for each in _made_up(value, _USUAL_GAPS, device))
         try:
-            gradients = torch.cat([self._gradient(tokens) for tokens in trials])
+            for advantage in (1.0, -0.5, 0.0):
+                for tokens in _made_up(advantage, _USUAL_LENGTHS, _USUAL_GAPS, device):
+                    self._gradient(tokens)
         except LossFailed as error:
-            raise UserError(f"{error}\nThat rollout was made up, to try the loss before the run.") from error
-        if not gradients.any():
+            is_unordered = "does not have a deterministic implementation" in str(error)
+            way_out = " To use that operation, without an exact resume, pass --no-trainer.deterministic."
+            raise UserError(
+                f"{error}\nThat rollout was made up, to try the loss before the run.{way_out * is_unordered}"
+            ) from error
+        if not any(self._has_gradient(advantage, device) for advantage in (1.0, -0.5, 0.0)):
             raise UserError(
                 f"{self.label} has no gradient, so it would train nothing. Compute it from logprobs or "
                 "entropies, without detach(), item() or no_grad() on the way."
@@ -78,10 +84,15 @@ class LossFunction:
 
     def needs_advantage(self, device: torch.device | str) -> bool:
         """Whether a rollout whose advantages are 0 has no gradient, however far it is from the sampler."""
-        try:
-            return not any(self._gradient(tokens).any() for tokens in _made_up(0.0, _WIDE_GAPS, device))
-        except LossFailed:
-            return False
+        return not self._has_gradient(0.0, device)
+
+    def _has_gradient(self, advantage: float, device: torch.device | str) -> bool:
+        for tokens in _made_up(advantage, _WIDE_LENGTHS, _WIDE_GAPS, device):
+            # The function may rightly count on a run that has no such rollout.
+            with suppress(LossFailed):
+                if self._gradient(tokens).any():
+                    return True
+        return False
 
     @torch.enable_grad()
     def _gradient(self, tokens: Mapping[str, Tensor]) -> Tensor:
@@ -117,11 +128,11 @@ def _describe(tokens: Mapping[str, Tensor]) -> str:
 
 
 def _made_up(
-    advantage: float, gaps: tuple[float, ...], device: torch.device | str
+    advantage: float, lengths: tuple[int, ...], gaps: tuple[float, ...], device: torch.device | str
 ) -> Iterator[dict[str, Tensor]]:
     """Rollouts in which the other models' logprobs are about a gap away from the policy's."""
     generator = torch.Generator().manual_seed(0)
-    for length in _TRIAL_LENGTHS:
+    for length in lengths:
         for gap in gaps:
             logprobs, entropies = torch.rand(2, length, generator=generator) ** 3 * 10 + 1e-3
             others = -(logprobs + gap * torch.randn(3, length, generator=generator)).abs()

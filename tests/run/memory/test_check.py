@@ -3,10 +3,10 @@ import shlex
 import pytest
 
 from rl.core.errors import UserError
-from rl.run.memory.check import settle
+from rl.run.memory.check import fit, settle
 from rl.run.memory.machine import GIB, Machine
 from rl.run.resume.plan import LaunchPlan
-from tests.support.published import h100s, in_bfloat16
+from tests.support.published import h100s, in_bfloat16, write_config
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,17 @@ def test_every_line_of_a_refusal_fits(shape_of, monkeypatch, name, gpus, flags, 
     assert advice in lines
     for line in lines:
         launch(*line.split())
+
+
+def test_a_local_teacher_counts_in_the_runs_precision_and_one_at_a_server_does_not(shape_of, tmp_path):
+    (write_config("Qwen3-8B", tmp_path) / "model.safetensors").touch()
+
+    def parts(*flags):
+        plan = LaunchPlan(in_bfloat16("--algorithm", "distill", *flags), None)
+        return fit(plan, shape_of("Qwen3-1.7B"), h100s()).peaks.parts["cuda:0"]
+
+    assert parts("--trainer.teacher.name", tmp_path)["teacher"] == 2 * shape_of("Qwen3-8B").parameters
+    assert "teacher" not in parts("--trainer.teacher.base-url", "http://127.0.0.1:1")
 
 
 def test_a_new_run_that_cannot_fit_is_refused_unless_overruled_and_a_resume_is_warned(run, monkeypatch):

@@ -19,6 +19,12 @@ def beyond_a_bound(logprobs, sampler_logprobs, advantages):
     return -advantages * logprobs + ((logprobs - sampler_logprobs).abs() - 2).relu()
 
 
+def by_position(logprobs, advantages):
+    """For at most 16 tokens, and with nothing to learn from the first 4."""
+    weights = torch.tensor([0.0] * 4 + [1.0] * 12)
+    return -advantages * logprobs * weights[: len(logprobs)]
+
+
 def breaks_on_four_tokens(logprobs, advantages):
     return -advantages * logprobs / (len(logprobs) - 4)
 

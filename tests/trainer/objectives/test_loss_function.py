@@ -95,10 +95,16 @@ def test_only_a_loss_that_never_learns_without_an_advantage_skips_such_rollouts(
     assert [function(name).needs_advantage("cpu") for name in names] == [True] * 5 + [False] * 2
 
 
+def test_a_loss_may_count_on_the_lengths_that_its_run_samples():
+    loss = function(f"{OWN}:by_position")
+    loss.check("cpu")
+    assert loss.needs_advantage("cpu")
+
+
 @pytest.mark.parametrize(
     ("name", "args", "message"),
     [
-        ("averaged", {}, r"one loss for each token, but returned the shape \[\], on a rollout of 7 tokens"),
+        ("averaged", {}, r"one loss for each token, but returned the shape \[\], on a rollout of 3 tokens"),
         ("detached", {}, "has no gradient"),
         ("standardised", {}, "returned nan for a token, on a rollout of 1 token"),
         ("steep", {}, "has a gradient that is not finite"),
