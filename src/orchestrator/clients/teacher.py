@@ -104,7 +104,9 @@ class ServerTeacher:
 
     async def _try_ending(self) -> None:
         """A server does not tell its end tokens, so it is asked for a short answer."""
-        prompt = self._tokenizer.encode_chat([{"role": "user", "content": "Say only: yes"}])
+        prompt = self._tokenizer.encode(
+            self._tokenizer.chat.render([{"role": "user", "content": "Say only: yes"}])
+        )
         if (room := min((self.longest_rollout or math.inf) - len(prompt), 32)) > 0:
             choice = await self._complete(
                 completion_request(prompt, seed=0, temperature=0, max_tokens=int(room))
