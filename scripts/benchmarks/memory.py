@@ -23,6 +23,7 @@ from rl.run.resume.plan import LaunchPlan
 
 NEW_TOKENS, STEPS = 12, 2
 BFLOAT16 = "--trainer.dtype bfloat16 --inference.dtype bfloat16"
+FLOAT32 = "--trainer.dtype float32 --inference.dtype float32"
 SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -40,12 +41,15 @@ class Case:
     prompt_tokens: int
     rollouts: int
     flags: str
+    experts: int = 0
+    """Of which a token meets four."""
 
 
 CASES = [
     Case("135M with checkpoints", (30, 576, 1536, 9, 3), 200, 16, f"{BFLOAT16} --ckpt.interval 1"),
     Case("360M", (32, 960, 2560, 15, 5), 500, 8, BFLOAT16),
     Case("1.1B with LoRA", (16, 2048, 8192, 32, 8), 32, 32, f"{BFLOAT16} --trainer.lora"),
+    Case("190M with experts", (8, 576, 384, 9, 3), 500, 8, FLOAT32, experts=30),
 ]
 
 
@@ -60,7 +64,7 @@ def main() -> bool:
 def compare(case: Case) -> bool:
     """Rollouts are as long as `seq_len` allows, which is what the estimate assumes."""
     with tempfile.TemporaryDirectory() as scratch:
-        model, folder = write_random_llama(Path(scratch) / "model", case.sizes), Path(scratch) / "run"
+        model, folder = write_random_model(Path(scratch) / "model", case), Path(scratch) / "run"
         lengths = {"prompt_tokens": case.prompt_tokens, "new_tokens": NEW_TOKENS}
         args = story_args(Path(scratch), **lengths, steps=STEPS, rollouts=case.rollouts)
         args += ["--model-name", str(model), "--output-dir", str(folder), "--trainer.device", "cpu"]
@@ -80,9 +84,14 @@ def compare(case: Case) -> bool:
     return is_met
 
 
-def write_random_llama(folder: Path, sizes: tuple[int, ...]) -> Path:
+def write_random_model(folder: Path, case: Case) -> Path:
     """With the vocabulary, the tied embedding and the stored precision of the other benchmarks' model."""
-    config = AutoConfig.from_pretrained(MODEL, **dict(zip(SIZES, sizes, strict=True)))
+    config = AutoConfig.from_pretrained(MODEL, **dict(zip(SIZES, case.sizes, strict=True)))
+    if case.experts:
+        same = {key: getattr(config, key) for key in (*SIZES, "vocab_size", "tie_word_embeddings")}
+        config = AutoConfig.for_model(
+            "mixtral", **same, num_local_experts=case.experts, num_experts_per_tok=4
+        )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from safetensors.torch import load, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl.core.stateful import Slot
 from rl.model.experts import find_experts
 from rl.model.kernels import experts as kernels
 from rl.model.loading import load_model
@@ -12,7 +14,7 @@ from rl.model.weights import named_weights
 from rl.trainer.handover import HandOver
 from tests.support.architectures import FAMILIES, build_family
 from tests.support.models import build_model
-from tests.support.samples import gradient_of, make_batch, make_trainer, relative_error, train
+from tests.support.samples import gradient_of, make_batch, make_trainer, relative_error, saved_files, train
 
 STILL = {"lr": 0.0, "max_norm": 0.0}
 
@@ -72,3 +74,19 @@ def test_balancing_biases_reach_the_server_unchanged(tmp_path, model_type):
     trainer.write_weights(tmp_path / "handed", HandOver("bfloat16"))
     handed = named_weights(load_model(tmp_path / "handed", "cpu", torch.bfloat16))
     assert [torch.equal(each, before) for name, each in handed.items() if name.endswith("_bias")] == [True]
+
+
+def test_an_optimizer_that_once_trained_adapters_on_experts_is_restored_without_them(tmp_path):
+    """Release bd49dfd kept state for them, though it never saved the adapters."""
+    folder = build_family(tmp_path / "model", "glm4_moe")
+    trainer, resumed = (make_trainer(folder, lora={"rank": 2}) for _ in range(2))
+    train(trainer, make_batch())
+    expected = saved_files(trainer, tmp_path / "saved")
+    file = tmp_path / "saved/state/optimizer/optimizer.safetensors"
+    save_file(
+        {**load(file.read_bytes()), "model.layers.1.mlp.experts.lora_A.default.weight.step": torch.ones(())},
+        file,
+    )
+    for name, part in resumed.parts().items():
+        part.restore(Slot(tmp_path / "saved", name))
+    assert saved_files(resumed, tmp_path / "again") == expected
