@@ -298,9 +298,10 @@ class Buffer:
         reward = group.mean_reward
         if reward is None:
             return "no_reward"
-        row = self._catalog.index.row(group.problem_id)
-        self._tried += not self._history.attempts[row]
-        self._history.record(row, reward)
+        if self._catalog.problems.is_graded:
+            row = self._catalog.index.row(group.problem_id)
+            self._tried += not self._history.attempts[row]
+            self._history.record(row, reward)
         self.observe(group)
         reason = self.judge(group)
         if reason is not None and not (isinstance(reason, str) and reason):

@@ -34,6 +34,8 @@ class ProblemSet:
     """The fingerprint of each environment's grader. The only environment of a run goes by ""."""
     keeps_scores: bool = False
     """Whether a history counts even if another grader gave it."""
+    is_graded: bool = True
+    """Otherwise every rollout gets a 0, which is kept out of the history."""
 
     def __len__(self) -> int:
         return len(self.dataset)

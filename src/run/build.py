@@ -251,7 +251,7 @@ class Builder:
             )
         # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
-        problems = replace(task.train, keeps_scores=settings.keep_scores)
+        problems = replace(task.train, keeps_scores=settings.keep_scores, is_graded=settings.has_reward)
         return build_buffer(
             settings.buffer, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
         )

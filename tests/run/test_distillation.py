@@ -47,6 +47,7 @@ def test_prompts_alone_are_enough_and_a_server_teaches_as_a_local_teacher_does(r
     assert all(row["teacher_kl"] > 0 and row["grad_norm"] > 0 for row in local.metrics)
     assert not [name for name in local.metrics[0] if name.startswith("reward/")]
     assert {row["reward"] for row in local.rollouts(1)} == {None}
+    assert (local.metrics[-1]["buffer/tried"], "teacher KL" in local.output) == (0, True)
 
     served = run("served", *flags, URL, server[0]).succeeded()
     assert served.saved(4, "manifest.json")["exact"]

@@ -22,7 +22,12 @@ _PHASES = {
     "training": "Training; the sampler waits",
 }
 _OFFLINE_PHASES = {"sampling": "Reading examples", "sampling and training": "Training"}
-_CHARTS = {"reward/mean": ("Reward", "green"), "loss": ("Loss", "magenta")}
+_CHARTS = {
+    "reward/mean": ("Reward", "green"),
+    "teacher_kl": ("Teacher KL", "cyan"),
+    "pairs/accuracy": ("Accuracy", "cyan"),
+    "loss": ("Loss", "magenta"),
+}
 _POOLS = ("easy", "normal", "hard")
 _RECENT_STEPS = 20
 _LABEL = 11

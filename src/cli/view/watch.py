@@ -124,6 +124,8 @@ def _step_line(row: Mapping[str, float], max_steps: int) -> str:
         f"Step {row['step']:>{len(str(max_steps))}}/{max_steps}",
         reward and f"reward {reward}",
         f"sampled {sampled}" if sampled not in ("", reward) else "",
+        column("teacher_kl", "teacher KL {:.3f}"),
+        column("pairs/accuracy", "accuracy {:.2f}"),
         *([f"skipped ({_skip_reason(row)})"] if row.get("skipped") else update),
         column("time/step", "{:.1f} s"),
         describe_custom(row),
