@@ -118,7 +118,11 @@ def check_problems(
         for part in ("prompt", "answer")
     }
     for number, row in _doubtful_rows(
-        dataset, places, columns, needs_answer=bool(answer_for), all_rows=bool(check_answer)
+        dataset,
+        places,
+        columns,
+        needs_answer=bool(answer_for),
+        all_rows=bool(check_answer) or _is_in_a_pair(places, columns),
     ):
         try:
             _, answer, _ = _prompt_and_answer(row, places, columns)
@@ -259,7 +263,7 @@ def _prompt_and_answer(
     if is_blank(prompt):
         raise ValueError("the prompt is empty")
     if isinstance(prompt, str):
-        if not columns.prompt and fold_name(places["prompt"][0].column) == "chosen":
+        if _is_in_a_pair(places, columns):
             raise ValueError(
                 "there is no prompt column, and chosen is text, not a chat that begins with the prompt"
             )
@@ -280,6 +284,11 @@ def _prompt_and_answer(
     if columns.raw_prompt and len(messages) > 1:
         raise ValueError(f"the prompt is {len(messages)} messages, and raw_prompt needs one text")
     return messages, answer, chat
+
+
+def _is_in_a_pair(places: Places, columns: Columns) -> bool:
+    """Whether the prompt has no column of its own, and is the beginning of the chosen chat."""
+    return not (columns.prompt or columns.template) and fold_name(places["prompt"][0].column) == "chosen"
 
 
 def _label_at(answer: Any, base: int, cells: Mapping[str, Any]) -> str:

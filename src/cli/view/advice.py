@@ -44,8 +44,8 @@ class Advisor:
 
 
 def _no_spread(config: RunConfig, curves: Curves) -> str | None:
-    # Without group advantages, or beside a teacher, equal rewards can still teach.
-    is_idle = config.method.advantage and not config.trainer.teacher
+    # Without group advantages, or with a teacher or a length penalty, equal rewards can still teach.
+    is_idle = config.method.advantage and not (config.trainer.teacher or config.orchestrator.length_penalty)
     if not is_idle or (share := _most(curves["reward/no_spread_share"])) is None:
         return None
     settings = config.orchestrator

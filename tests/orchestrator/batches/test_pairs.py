@@ -122,7 +122,7 @@ def test_a_pair_is_left_out_whole_and_counted(read, caplog):
         ({"prompt": "q", "answer": "a"}, "no chosen column.* give a --reward"),
         (
             {"chosen": "Human: q Assistant: a", "rejected": "Human: q Assistant: b"},
-            "there is no prompt column",
+            "pairs.jsonl, data row 1: there is no prompt column",
         ),
         (
             {"chosen": said("q", "a"), "rejected": said("other", "b")},

@@ -70,6 +70,16 @@ def test_a_choice_that_is_added_later_is_a_demand():
             "--algorithm ppo --trainer.ppo.epochs 2 --trainer.lora --ckpt.keep 2 --eval --buffer.type replay",
             [],
         ),
+        ("--trainer.loss.type sapo --trainer.optim.eps 1e-6 --orchestrator.length-penalty.limit 9", []),
+        ("--algorithm dpo --trainer.dpo.beta 0.5", []),
+        (
+            "--trainer.loss.type my.py:fn --trainer.loss.args.cap 2",
+            ["trainer.loss.type", "trainer.loss.args.cap"],
+        ),
+        (
+            "--algorithm distill --trainer.teacher.base-url http://h/v1",
+            ["trainer.teacher", "trainer.teacher.base_url"],
+        ),
         ("--log.wandb", ["log.wandb"]),
         ("--output-dir elsewhere --ckpt.resume-from other", ["output_dir", "ckpt.resume_from"]),
         ("--orchestrator.client.api-key-var HOME", ["orchestrator.client.api_key_var"]),
