@@ -63,7 +63,7 @@ def test_the_gradient_of_a_tree_equals_that_of_plain_rows(model, trainer):
         plain.zero_grad()
         plain_loss(plain, samples, loss={}).backward()
         assert relative_error(gradient_of(trainer.model), gradient_of(plain)) < 1e-4
-    assert metrics["tokens/computed"] < 2 * len(stem)
+    assert metrics["tokens/computed"] < 2 * len(stem) and trainer._trained.scorer.block_nodes < len(stem)
 
 
 def test_the_samplers_logprobs_are_the_trainers_whatever_shares_their_pass(model, trainer, server):

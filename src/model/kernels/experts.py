@@ -41,9 +41,8 @@ def _mix(experts: Experts, dtype: torch.dtype, states: Tensor, chosen: Tensor, s
             product = _Products.apply(rows, stack, ends.tolist(), experts.module.is_transposed)  # type: ignore[no-untyped-call]
         if (biases := experts.biases(name)) is None:
             return product
-        return product + F.embedding(owners, biases.to(dtype).float()).to(
-            dtype
-        )  # Its gradient is a long sum.
+        # Gathered in float32, since the gradient is a long sum.
+        return product + F.embedding(owners, biases.to(dtype).float()).to(dtype)
 
     with torch.autocast(states.device.type, enabled=False):
         rows = _Permuted.apply(states.to(dtype).repeat_interleave(choices, 0), order, places)  # type: ignore[no-untyped-call]

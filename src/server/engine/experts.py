@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...model.experts import Experts, find_experts, redirect
-from .layers import Linear, holding, in_tiles, in_whole_vectors, linear_for
+from .layers import Linear, holding, in_tiles, linear_for
+from .recurrent import InvariantCalls
 
-_POINTWISE = (torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
 _OTHER_PRODUCTS = (torch.matmul, Tensor.matmul, torch.mm, torch.bmm, torch.addmm, torch.einsum)
 
 
@@ -21,8 +21,7 @@ def swap_experts(model: nn.Module) -> dict[str, Linear]:
     for experts in find_experts(model):
         matrices = experts.matrices(experts.names[0])
         redirect_routers(experts, partial(_router_scores, matrices.dtype))
-        if matrices.is_cpu:
-            redirect(experts.block, {each: partial(_pointwise, each) for each in _POINTWISE})
+        vars(experts.block)["forward"] = partial(_with_invariant_calls, experts.block.forward)
         up, down = (_Stack(experts, name) for name in experts.names)
         vars(experts.module)["forward"] = partial(_mix, experts, up, down)
         for name, stack in zip(experts.names, (up, down), strict=True):
@@ -48,8 +47,10 @@ def _router_scores(dtype: torch.dtype, states: Tensor, weight: Tensor, bias: Ten
     return scores if bias is None else scores + bias
 
 
-def _pointwise(function: Callable[..., Tensor], inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return in_whole_vectors(lambda whole: function(whole, *args, **kwargs), inputs)
+def _with_invariant_calls(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Routers and gates call functions such as the sigmoid without a module."""
+    with InvariantCalls():
+        return forward(*args, **kwargs)
 
 
 class _Stack(Linear):
