@@ -38,6 +38,7 @@ class HybridRunner(BatchedRunner):
         self._reached: dict[Context, Node] = {}
         """Where each sequence last had a state, which saves a search from the root."""
         self._left: list[Node] = []
+        """The states that the last pass started from, which may have served their purpose."""
 
     def _plan(self, contexts: Sequence[Context]) -> Schedule:
         self._demand = demand = _Demand()
@@ -112,10 +113,8 @@ class HybridRunner(BatchedRunner):
             return False
         if start not in plan.rows:
             plan.strands.append(Strand(first, 0, source))
-        strand, target = (
-            plan.strands[-1],
-            states.take(start) if is_in_place else states.take_any(demand.ranks),
-        )
+        strand = plan.strands[-1]
+        target = states.take(start) if is_in_place else states.take_any(demand.ranks)
         strand.saves.pop(strand.length - 1, None)
         strand.length = len(plan.nodes) - strand.start
         strand.saves[strand.length - 1] = target
@@ -145,7 +144,6 @@ def _is_last(node: Node, context: Context) -> bool:
 
 
 def _prompt_end(context: Context) -> int:
-    """Four tokens early: a late member of the group needs the logits after the last, and the next turn's
-    history may lack those that open a thought.
-    """
+    # Four tokens early. A late member of the group needs the logits after the last one, and the next
+    # turn's history may lack those that open a thought.
     return context.prompt_length - 5

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from rl.core.errors import UserError
 from rl.run.memory.shape import ModelShape
@@ -58,6 +59,13 @@ def test_bits_hold_on_two_threads_and_in_bfloat16_whose_states_are_float32(
             assert sample_cold_and_alone(engine, path, orders) == crowded
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("gate", [torch.sigmoid, torch.Tensor.sigmoid, F.silu, F.softplus])
+def test_a_gate_does_not_depend_on_where_its_row_falls(gate):
+    rows = torch.randn(301, 7, generator=torch.Generator().manual_seed(0))
+    with recurrent.InvariantCalls():
+        assert torch.equal(gate(rows), torch.stack([gate(row) for row in rows]))
 
 
 @pytest.mark.parametrize(("blocks", "slots"), [(3, 3), (40, 5), (40, 40)])

@@ -1,14 +1,18 @@
 """Recurrent layers through the whole GPU path."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from rl.model.loading import load_model
 from rl.model.recurrent import Convolution, Scan, Terms
 from rl.server.engine.attention import BlockStore
+from rl.server.engine.cuda import model as graph_model
 from rl.server.engine.cuda import recurrent
 from rl.server.engine.cuda.layout import PassLayout, pack
 from rl.server.engine.generation import SequenceRequest
+from rl.server.engine.prefixes import Block, Node
 from rl.server.engine.recurrent import StatePass
 from rl.server.engine.states import ZERO_SLOT, Strand
 from tests.server.engine.cuda.test_model import ORDERS, SMALL, has_kernels
@@ -66,9 +70,23 @@ def test_a_gated_norm_is_one_kernel_that_computes_what_the_familys_class_does(tm
     torch.testing.assert_close(norm(states, gate), expected)
 
 
-def test_a_hybrid_is_right_and_a_capture_moves_no_state_on_twice(tmp_path):
+@torch.inference_mode()
+def test_the_pass_that_a_capture_runs_twice_saves_no_state(tmp_path, device, monkeypatch):
+    model = graph_model.GraphModel(load_model(build_hybrid(tmp_path, "convolution"), device), 16)
+    store, saves = model.new_store(1, 2), []
+
+    def run(rows, work, is_trial):
+        saves.append(PassLayout.over(store.inputs, rows).targets.max().item())
+
+    monkeypatch.setattr(graph_model, "Graphs", lambda: SimpleNamespace(run=run))
+    for _ in range(2):
+        model.run(store, [Node(1, 0, Block((0,)))], [], [0], [Strand(0, 1, 1, {0: 1})])
+    assert saves == [-1, 1, 1]
+
+
+def test_a_hybrid_is_right_and_the_same_alone_or_crowded(tmp_path):
     path = build_hybrid(tmp_path, "delta rule", linear_num_key_heads=1, linear_num_value_heads=1)
-    orders = [*ORDERS, SequenceRequest(prompt(17), 2, 2)]
+    orders = [*ORDERS, SequenceRequest(prompt(9), 2, 2)]
     with start(path, **SMALL) as engine:
         assert has_kernels(engine)
         crowded = sample(engine, orders)
