@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..core.errors import UserError
 from ..core.memory import heavy_imports, tune_memory
 from .options import TrustCode
 from .terminal import show
@@ -48,6 +49,8 @@ def check(
         for example in found.examples:
             _show_example(example, found)
     found.fit.enforce(plan)
+    if not found.examples:
+        raise UserError("None of the problems that were tried reached the model. A notice above says why.")
 
 
 def _as_record(found: Preview) -> dict[str, Any]:
@@ -91,17 +94,21 @@ def _lines(found: Preview) -> Iterator[tuple[str, str]]:
     steps = f"steps {first} to {config.max_steps}" if first <= config.max_steps else "no step is left"
     aside = " The run that is there would be set aside." if found.sets_aside else ""
     yield "Run", f"{config.algorithm}, {steps}, in {config.output_dir}.{aside}"
-    yield "Data", found.data
+    yield "Data", f"{found.data.removesuffix('.')}."
     if chat.tool_format == "text":
         yield "Tools", f"The template has no format that rl knows, so a call is {chat.traits.calls.example}."
     else:
         yield "Tools", f"In the model's own format ({chat.tool_format})."
-    yield "Reasoning", f"Read in the format {chat.reasoning_format}, and kept from the built-in rewards."
+    yield "Reasoning", f"Read apart from the answer, in the format {chat.reasoning_format}."
     yield (
         "Turns end",
         f"At {' or '.join([*_end_tokens(found), *map(repr, config.orchestrator.sampling.stop)])}.",
     )
-    what = f"An adapter of {found.trained_parameters:,} parameters" if config.trainer.lora else "All weights"
+    what = (
+        f"An adapter of about {found.trained_parameters:,} parameters"
+        if config.trainer.lora
+        else "All weights"
+    )
     workers = f" with {config.trainer.workers} workers" if config.trainer.workers > 1 else ""
     place = f"on {found.machine.device(config.trainer.device)}{workers} in {config.trainer.dtype}"
     yield "Training", f"{what}, {place}. {_path(found.training, 'On prefix trees', 'On plain rows')}"
@@ -144,7 +151,8 @@ def _end_tokens(found: Preview) -> list[str]:
 def _show_example(example: Example, found: Preview) -> None:
     config, count = found.fit.config, sum(len(span.token_ids) for span in example.spans)
     origin = f" of {example.environment}" if example.environment else ""
-    show(f"\nProblem {example.problem_id}{origin}, {count:,} tokens", "bold")
+    side = f"{example.side}, " if example.side else ""
+    show(f"\nProblem {example.problem_id}{origin}, {side}{count:,} tokens", "bold")
     for span in example.spans:
         text = span.text
         if (cut := len(text) - _LONGEST_SHOWN) > 0:
@@ -155,4 +163,4 @@ def _show_example(example: Example, found: Preview) -> None:
     if not config.is_offline:
         room = found.seq_len - count
         most = min(room, config.orchestrator.sampling.max_tokens or room)
-        show(f"  trained | (the model's reply with its end token, up to {most:,} tokens)", "green")
+        show(f"  trained | (each turn of the model's, with its end token: up to {most:,} tokens)", "green")

@@ -29,15 +29,16 @@ SIDE_FILES = [
     *("*.json", "*.txt", "*.md", "*.yaml", "*.py", "*.codes", "*.spm", "LICEN?E*", "NOTICE*", "*POLICY*"),
 ]
 """What a saved model takes over from its source. Code is copied, and never run."""
-NOT_SIDE_FILES = [
-    *(".*", "README.md", "*.index.json", "*quant*config.json", ADAPTER_CONFIG, BASE_PIN),
+_STALE = [
+    *(".*", "README.md", "*.bin.index.json", "*quant*config.json", ADAPTER_CONFIG, BASE_PIN),
     *("lineage.json", "*results.json", "trainer_state.json"),
 ]
 """These describe the source's own weights, or how they were trained."""
+NOT_SIDE_FILES = [*_STALE, "*.index.json"]
 _WEIGHTS = ["model*.safetensors", INDEX_FILE]
 _NEEDED = ["config.json", "generation_config.json", *TOKENIZER_FILES]
 # Exports for other runtimes, and the makers' own formats, sit in subfolders.
-_UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*", ADAPTER_CONFIG]
+_UNNEEDED = ["onnx/*", "original/*", "openvino/*", "coreml/*", "metal/*", "checkpoint-*/*", *_STALE]
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from ..core.disk import writing
 from ..core.errors import RunError, UserError
-from ..model.source import ModelSource, is_adapter, quantisation_of
+from ..model.source import ModelSource, quantisation_of
 from ..orchestrator.clients.config import ClientConfig
 from ..server.config import InferenceConfig
 from ..server.process import ServerProcess, embedded_program
-from ..server.vllm import Adapters, find_vllm, refuse_stale_output_layer, visible_gpus, vllm_programs
+from ..server.vllm import Adapters, check_vllm_model, find_vllm, visible_gpus, vllm_programs
 from .config import RunConfig
 from .folder import RunFolder
 from .ranks import count_workers
@@ -122,8 +122,7 @@ def start_serving(
         if client.base_url:
             programs = []
         elif inference.engine == "vllm":
-            if trains and config.trainer.lora is None:
-                refuse_stale_output_layer(source, inference)
+            check_vllm_model(source, inference, reloads=trains and config.trainer.lora is None)
             # It would reserve memory for the model's whole context, and is silent for minutes as it starts.
             length = inference.max_model_len or _longest_sequence(config, source)
             inference = inference.model_copy(update={"max_model_len": length, "gpus": _vllm_gpus(config)})
@@ -145,7 +144,7 @@ def start_serving(
 @contextmanager
 def _plain(source: ModelSource, scratch: Path | None) -> Iterator[ModelSource]:
     """vLLM would keep a quantisation, and could then take none of the trainer's weights."""
-    if is_adapter(source.path) or not quantisation_of(source.path):
+    if not quantisation_of(source.path):
         yield source
         return
     from .export import write_plain

@@ -44,8 +44,6 @@ def vllm_programs(
     settled: Future[InferenceConfig] | None = None,
 ) -> list[Program]:
     """One server for every `tensor_parallel` GPUs. One that `sleeps` shares them with the trainer."""
-    if is_adapter(source.path):
-        raise UserError(f"vLLM cannot start from the adapter {source.name}. Name a whole model.")
     command = [find_vllm(), "serve", str(source.path), "--served-model-name", source.name, "--host", HOST]
     command += _flags(config, adapters) + ["--enable-sleep-mode"] * sleeps
     # With GPUs to itself, it fills them.
@@ -59,11 +57,14 @@ def vllm_programs(
     ]
 
 
-def refuse_stale_output_layer(source: ModelSource, config: EngineConfig) -> None:
-    """The CPU build packs a copy of a tied output layer as it starts, and no reload reaches that copy."""
-    if config.device != "cpu" or is_adapter(source.path):
-        return
-    if read_json_object(source.path / "config.json").get("tie_word_embeddings"):
+def check_vllm_model(source: ModelSource, config: EngineConfig, *, reloads: bool) -> None:
+    """`reloads` is whether it will be handed whole weights."""
+    if is_adapter(source.path):
+        raise UserError(f"vLLM cannot start from the adapter {source.name}. Name a whole model.")
+    settings = read_json_object(source.path / "config.json")
+    is_tied = {**(settings.get("text_config") or {}), **settings}.get("tie_word_embeddings")
+    # The CPU build packs a copy of a tied output layer as it starts, and no reload reaches that copy.
+    if reloads and config.device == "cpu" and is_tied:
         raise UserError(
             f"On a CPU, vLLM never reloads the tied output layer of {source.name}. "
             "Use --inference.engine embedded, or train an adapter with --trainer.lora."

@@ -46,10 +46,7 @@ def test_a_check_shows_the_prompt_the_paths_and_the_memory(check, tiny_model):
     assert spans_of(found) == [(PROMPT, False)]
     flags = ["--model-name", tiny_model, "--data", "data.jsonl", "--orchestrator.sampling.max-tokens", 7]
     text = rl("check", *flags).succeeded().output
-    assert (
-        "  context | <|start|>assistant\\n\n  trained | (the model's reply" in text
-        and "up to 7 tokens" in text
-    )
+    assert "  context | <|start|>assistant\\n\n  trained | (each turn" in text and "up to 7 tokens" in text
 
 
 def test_the_prompt_follows_the_models_template_and_its_keywords(check, tiny_model, tmp_path):
@@ -67,6 +64,14 @@ def test_an_offline_check_marks_the_trained_tokens(check, tmp_path, algorithm):
     found = check("--algorithm", algorithm, *flags)
     assert spans_of(found) == [(PROMPT, False), ("2<|end|>", True)]
     assert (found["batched_sampling"], found["exact_resume"]) == (None, True)
+
+
+def test_a_check_shows_both_sides_of_a_pair_and_counts_a_teacher(check, tiny_model, tmp_path):
+    alone, taught = check(), check("--algorithm", "distill", "--trainer.teacher.name", tiny_model)
+    assert taught["peak_memory_bytes"] > alone["peak_memory_bytes"]
+    (tmp_path / "data.jsonl").write_text('{"prompt": "1+1?", "chosen": "2", "rejected": "3"}\n')
+    sides = {each["side"]: each["spans"][-1]["text"] for each in check("--algorithm", "dpo")["examples"]}
+    assert sides == {"chosen": "2<|end|>", "rejected": "3<|end|>"}
 
 
 def test_plain_paths_and_an_inexact_resume_come_with_their_reasons(check, tmp_path):
@@ -92,6 +97,11 @@ def test_a_check_of_a_resume_asks_the_server_and_leaves_the_run_alone(check, run
     assert "max_steps: 1 -> 2" in found["notices"]
     # A run would first copy a model that lies in its own folder.
     assert check(model="outputs/model")["resumes_from_step"] is None
+
+
+def test_prompts_that_are_too_long_fail_the_check(check):
+    found = check("--orchestrator.seq-len", 8, status=2)
+    assert not found["examples"] and "The prompt has 22 tokens, and seq_len is 8." in found["notices"]
 
 
 def test_a_server_that_is_away_leaves_exactness_unknown(check):

@@ -42,7 +42,7 @@ def test_a_known_method_gives_what_transformers_makes_of_it_and_is_saved_plain(t
     undo = build(source)
     expected = AutoModelForCausalLM.from_pretrained(
         source, dtype=torch.float32, quantization_config=undo, device_map="cpu"
-    )
+    ).float()
     resolve_model(ModelConfig(name=str(source)))
     assert f"is quantised with {undo.quant_method.value}" in caplog.text
     model = load_model(source, "cpu")

@@ -12,6 +12,7 @@ from ...core.records import Completion, Origin, RolloutRequest, Trace
 from ...data.problems import Catalog
 from ...model.tokenizer import ChatTokenizer
 from ...orchestrator.batches.offline import OfflineSource
+from ...orchestrator.batches.pairs import SIDES
 from ...orchestrator.environments.task import Task
 from ...orchestrator.rollouts.dialogue import with_context
 from ...orchestrator.rollouts.sampler import RolloutSampler
@@ -33,6 +34,8 @@ class Example:
     environment: str | None
     spans: list[Span]
     """Of a rollout, only the prompt: the rest is for the model to write."""
+    side: str | None = None
+    """In a pair, `chosen` or `rejected`."""
 
 
 class _Asked(RunError):
@@ -55,7 +58,8 @@ async def first_prompts(
     sampler = RolloutSampler(task, _Listener(), tokenizer, seq_len=seq_len, timeout=timeout)
     examples = []
     for environment in range(len(catalog.environments)):
-        for row in np.flatnonzero(catalog.environment_of == environment)[:_PROBLEMS_TRIED]:
+        rows = np.flatnonzero(catalog.environment_of == environment)
+        for row in rows[:: -(-len(rows) // _PROBLEMS_TRIED)]:
             problem = catalog.problem(int(row))
             try:
                 # If this returns, the problem has failed before its first turn, and the sampler has said why.
@@ -68,15 +72,14 @@ async def first_prompts(
 
 
 async def first_examples(source: OfflineSource, tokenizer: ChatTokenizer, step: int) -> list[Example]:
-    """What the next batch has of its first problem."""
+    """The first example or pair of the next batch."""
     await source.sample_batch(step + 1, Origin())
-    rollouts = [entry.rollout for entry in source.take().entries]
-    traces = (
-        trace for each in rollouts[:2] if each.problem_id == rollouts[0].problem_id for trace in each.traces
-    )
+    entries = source.take().entries
+    rollouts = [entry.rollout for entry in entries if entry.draw == entries[0].draw]
     return [
-        Example(rollouts[0].problem_id, rollouts[0].environment, _spans(trace, tokenizer))
-        for trace in dict.fromkeys(traces)
+        Example(rollout.problem_id, rollout.environment, _spans(trace, tokenizer), side)
+        for rollout, side in zip(rollouts, SIDES if rollouts[1:] else [None], strict=True)
+        for trace in rollout.traces
     ]
 
 

@@ -2,22 +2,26 @@
 
 import asyncio
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from ...core.stateful import Slot
+from ...model.devices import pick_device
 from ...model.source import ModelSource, quantisation_of, resolve_model, with_weights
 from ...model.tokenizer import ChatTokenizer
 from ...orchestrator.batches.offline import OfflineSource
 from ...orchestrator.clients.client import UNREPEATABLE
+from ...server.vllm import check_vllm_model
 from ..build import Builder
 from ..config import RunConfig
 from ..cores import share_cores
 from ..display import Display
 from ..folder import RUN_ENTRIES, RunFolder
 from ..memory.check import Fit, fit, fits_one_worker, with_teacher
-from ..memory.estimate import longest_rollout, trained_parameters
+from ..memory.estimate import longest_rollout, trained_parameters, trainer_devices
 from ..memory.machine import Machine
 from ..memory.shape import ModelShape
 from ..ranks import Ranks
@@ -27,7 +31,7 @@ from ..resume.plan import LaunchPlan, starting_model
 from ..session import launch_record
 from ..teacher import open_teacher
 from .examples import Example, first_examples, first_prompts
-from .trials import CONNECT_SECONDS, Finding, ask_servers, in_miniature, try_server, try_trainer
+from .trials import CONNECT_SECONDS, Finding, ask_servers, in_miniature, on_miniature, try_server, try_trainer
 
 Tried = Literal["model", "miniature", "nothing"]
 
@@ -72,6 +76,8 @@ def preview(plan: LaunchPlan, display: Display) -> Preview:
     source = starting_model(plan, None) if plan.resume else resolve_model(plan.config.model, weights=False)
     shape, machine = ModelShape.read(source.path), Machine.here()
     found = fit(plan, shape, machine)
+    for device in trainer_devices(found.config, machine):
+        pick_device(device)  # Each further worker would look for its own GPU.
     can_load = fits_one_worker(found.config, with_teacher(shape, plan), machine)
     if can_load and not plan.resume:
         source = with_weights(source)
@@ -95,8 +101,17 @@ async def _preview(
                 part.restore(Slot(resume.checkpoint.path, name))
         teaching = await open_teacher(plan, tokenizer, builder.cleanup, patience=CONNECT_SECONDS)
         tried = builder if can_load else in_miniature(builder, tokenizer, machine)
-        training = try_trainer(tried) if tried else _TOO_LARGE
-        sampling = await _sampling(config, builder.source, tried, tokenizer)
+
+        def attempt(trial: Callable[[Builder], Finding]) -> Finding:
+            if tried is None:
+                return Finding(None, "not even a few layers of the model can be tried here")
+            return trial(tried) if can_load else on_miniature(partial(trial, tried))
+
+        training = attempt(try_trainer)
+        if config.has_embedded_server:
+            sampling = attempt(partial(try_server, context_length=tokenizer.context_length))
+        else:
+            sampling = await _other_sampling(config, builder.source)
         # A miniature's cache holds another number of tokens.
         served = sampling.longest if can_load or not config.has_embedded_server else None
         seq_len = min(longest_rollout(config, shape), served or config.orchestrator.seq_len)
@@ -128,16 +143,10 @@ async def _preview(
     )
 
 
-_TOO_LARGE = Finding(None, "not even a few layers of the model can be tried here")
-
-
-async def _sampling(
-    config: RunConfig, source: ModelSource, tried: Builder | None, tokenizer: ChatTokenizer
-) -> Finding:
+async def _other_sampling(config: RunConfig, source: ModelSource) -> Finding:
     if not config.needs_server:
         return Finding(None, "nothing is sampled")
     if config.orchestrator.client.base_url:
         return await ask_servers(config, source)
-    if not config.has_embedded_server:
-        return Finding(True, None, UNREPEATABLE)
-    return try_server(tried.settled, tried.source, tokenizer.context_length) if tried else _TOO_LARGE
+    check_vllm_model(source, config.inference, reloads=config.trainer.lora is None)
+    return Finding(True, None, UNREPEATABLE)

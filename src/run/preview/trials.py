@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +15,7 @@ from ...orchestrator.clients.client import UNREPEATABLE
 from ...server.engine.startup import load_runner
 from ...trainer.config import SGDConfig, TrainerConfig
 from ..build import Builder
+from ..checks import check_servers
 from ..config import RunConfig
 from ..memory.machine import HOST, Machine
 from ..memory.shape import ModelShape
@@ -46,9 +48,9 @@ def try_trainer(builder: Builder) -> Finding:
     return found
 
 
-def try_server(config: RunConfig, source: ModelSource, context_length: int | None) -> Finding:
+def try_server(builder: Builder, context_length: int | None) -> Finding:
     with torch.inference_mode():
-        loaded = load_runner(source.path, config.inference, context_length)
+        loaded = load_runner(builder.source.path, builder.settled.inference, context_length)
     reason, inexact_reason = loaded.unbatched_reason, None if loaded.deterministic else UNREPEATABLE
     found = Finding(reason is None, reason, inexact_reason, loaded.max_model_len)
     del loaded
@@ -67,7 +69,9 @@ async def ask_servers(config: RunConfig, source: ModelSource) -> Finding:
         return Finding(None, "it does not answer, and a run would wait for it")
     finally:
         await client.close()
-    is_batched = all(replica.card.is_batched for replica in client.replicas)
+    cards = [replica.card for replica in client.replicas]
+    check_servers(config, source, cards)
+    is_batched = all(card.is_batched for card in cards)
     reason = None if is_batched else "the server's log says why"
     return Finding(is_batched, reason, served.inexact_reason, served.max_model_len)
 
@@ -89,9 +93,17 @@ def in_miniature(builder: Builder, tokenizer: ChatTokenizer, machine: Machine) -
         **{name: getattr(config.trainer, name) for name in kept},
         optim=SGDConfig(momentum=0),
     )
-    inference = config.inference.model_copy(update={"cache_gb": 1.0, "max_model_len": None})
-    settled = config.model_copy(update={"trainer": trainer, "inference": inference, "algorithm": "sft"})
+    settled = config.model_copy(update={"trainer": trainer, "algorithm": "sft"})
     return replace(builder, settled=settled, source=replace(builder.source, path=folder))
+
+
+def on_miniature(trial: Callable[[], Finding]) -> Finding:
+    """Its failure need not be the model's, and must not hide what else the check has found."""
+    try:
+        return trial()
+    except Exception as error:
+        logger.debug("The miniature's traceback:", exc_info=True)
+        return Finding(None, f"the miniature failed: {first_line(error).removesuffix('.')}")
 
 
 def _free_memory() -> None:
