@@ -101,7 +101,7 @@ def test_a_check_of_a_resume_asks_the_server_and_leaves_the_run_alone(check, run
 
 def test_prompts_that_are_too_long_fail_the_check(check):
     found = check("--orchestrator.seq-len", 8, status=2)
-    assert not found["examples"] and "The prompt has 22 tokens, and seq_len is 8." in found["notices"]
+    assert not found["examples"] and "The prompt has 23 tokens, and seq_len is 8." in found["notices"]
 
 
 def test_a_server_that_is_away_leaves_exactness_unknown(check):
