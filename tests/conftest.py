@@ -69,3 +69,12 @@ def runner_for(tiny_model, tmp_path, monkeypatch):
 @pytest.fixture
 def run(runner_for, shared_server):
     return runner_for(shared_server)
+
+
+@pytest.fixture
+def one_process():
+    """The stages of a plan and the runs of a sweep share this process, which saves each its imports."""
+    from tests.support.runs import jobs_in_this_process
+
+    with jobs_in_this_process():
+        yield

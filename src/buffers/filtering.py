@@ -114,23 +114,24 @@ class StoredBuffer:
         if conditions.difficulty:
             yield "--difficulty", ~np.isin(self._pools, [*map(DIFFICULTIES.index, conditions.difficulty)])
         if conditions.task:
-            yield "--task", ~self._has_task(conditions.task)
+            yield "--task", ~has_task(self.dataset, conditions.task)
 
     def _solved(self, conditions: Filter) -> Mask:
         bar = (1.0 if conditions.solved_at is None else conditions.solved_at) - _TOLERANCE
         reached = [self._history.latest(back) >= bar for back in range(conditions.last or 1)]
         return np.asarray(np.all(reached, axis=0))
 
-    def _has_task(self, wanted: list[str]) -> Mask:
-        name = next((name for name in self.dataset.column_names if fold_name(name) == "task"), None)
-        if name is None:
-            raise UserError("--task reads the task column, and the dataset has none.")
-        tasks = canonical_column(column(self.dataset, name)).fill_null("default")
-        known = sorted(pc.unique(tasks).to_pylist())
-        for name in wanted:
-            if name not in known:
-                raise UserError(f"No problem has the task {name!r}.{suggest(name, known)}")
-        return np.asarray(pc.is_in(tasks, pa.array(wanted)))
+
+def has_task(dataset: Dataset, wanted: list[str]) -> Mask:
+    name = next((name for name in dataset.column_names if fold_name(name) == "task"), None)
+    if name is None:
+        raise UserError("--task reads the task column, and the dataset has none.")
+    tasks = canonical_column(column(dataset, name)).fill_null("default")
+    known = sorted(pc.unique(tasks).to_pylist())
+    for name in wanted:
+        if name not in known:
+            raise UserError(f"No problem has the task {name!r}.{suggest(name, known)}")
+    return np.asarray(pc.is_in(tasks, pa.array(wanted)))
 
 
 def _histogram(means: NDArray[np.float64]) -> list[Bin]:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from ..run.preview.examples import Example
     from ..run.preview.preview import Preview
     from ..run.preview.trials import Finding
+    from ..run.resume.plan import LaunchPlan
+    from .settings.resolve import Layers
+    from .view.logs import Logs
 
 _LONGEST_SHOWN = 4000
 
@@ -34,21 +37,64 @@ def check(
     """
     from .dry_run import checked_plan
     from .settings.resolve import read_layers
+    from .stages.progress import find_plan
 
-    plan = checked_plan(read_layers(context.args), trust_code=trust_code)
+    layers = read_layers(context.args)
+    if staged := find_plan(layers, trust_code=trust_code):
+        return _check_stages(staged, context.obj, as_json, trust_code)
+    found = _preview(checked_plan(layers, trust_code=trust_code), context.obj)
+    if as_json:
+        sys.stdout.write(json.dumps(_as_record(found)) + "\n")
+    else:
+        _show(found)
+    _enforce(found)
+
+
+def _check_stages(layers: Layers, logs: Logs, as_json: bool, trust_code: bool) -> None:
+    """The JSON is that of the next stage to run, with all that are left under `stages`."""
+    from .stages.checks import launches
+    from .stages.progress import read_progress
+    from .stages.settings import about, read_plan
+
+    plan, previews = read_plan(layers), {}
+    left = list(launches(plan, read_progress(plan, trust_code=trust_code), trust_code=trust_code))
+    for stage, launch in left:
+        with about(f"Stage {stage.number}"):
+            previews[stage.number] = found = launch and _preview(launch, logs)
+        if not as_json:
+            show("\n" * (len(previews) > 1) + plan.describe(stage), "bold")
+            if found:
+                _show(found)
+            else:
+                show("It reads what an earlier stage writes, so only its settings were checked.")
+    if as_json:
+        records = [{"stage": at, **(_as_record(each) if each else {})} for at, each in previews.items()]
+        sys.stdout.write(json.dumps({**next(iter(records), {}), "stages": records}) + "\n")
+    elif not left:
+        show(f"The plan in {plan.folder} is finished.")
+    for number, found in previews.items():
+        with about(f"Stage {number}"):
+            if found:
+                _enforce(found)
+
+
+def _preview(plan: LaunchPlan, logs: Logs) -> Preview:
     tune_memory()
     with heavy_imports():
         from ..run.preview.preview import preview
 
-    found = preview(plan, context.obj)
-    if as_json:
-        sys.stdout.write(json.dumps(_as_record(found)) + "\n")
-    else:
-        for label, text in _lines(found):
-            show(f"{label:<10}{text}")
-        for example in found.examples:
-            _show_example(example, found)
-    found.fit.enforce(plan)
+    return preview(plan, logs)
+
+
+def _show(found: Preview) -> None:
+    for label, text in _lines(found):
+        show(f"{label:<10}{text}")
+    for example in found.examples:
+        _show_example(example, found)
+
+
+def _enforce(found: Preview) -> None:
+    found.fit.enforce(found.plan)
     if not found.examples:
         raise UserError("None of the problems that were tried reached the model. A notice above says why.")
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
     from ..buffers.filtering import StoredBuffer
+    from ..run.config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -54,30 +55,50 @@ def filter_buffer(
     return Filtered(checkpoint, out, kept, selection.dropped)
 
 
-def next_stage_args(checkpoint: Path | None, out: Path, given: dict[str, Any]) -> list[str]:
+def next_stage_args(checkpoint: Path | None, out: Path | None, given: dict[str, Any]) -> list[str]:
     """The flags that train on the filtered problems, from the checkpoint's weights if there is one.
 
+    Without `out`, the run starts a new buffer.
     `given` is the `[orchestrator]` table of the user's own files, which the saved one never overrides.
     """
     if checkpoint is None:
         return ["--model-name", "MODEL", "--data", str(out), "--no-buffer.from-scratch"]
     orchestrator = tomli.loads(read_text(checkpoint / "config.toml")).get("orchestrator", {})
+    model = ["--model-name", str(checkpoint / "model"), "--no-model.revision"]
+    if out is None:
+        return model
+    environment = with_buffer_as_data(orchestrator, out, given)
+    if isinstance(environment, list):
+        data = ["--orchestrator.environment", json.dumps(environment)]
+    else:
+        data = ["--orchestrator.environment.args", json.dumps(environment["args"])]
+    return [*model, *data, "--no-buffer.from-scratch"]
+
+
+def with_buffer_as_data(orchestrator: dict[str, Any], out: Path, given: dict[str, Any]) -> Any:
+    """The `environment` to lay over a saved `[orchestrator]` table, so that it trains on the buffer `out`."""
     environment, own = orchestrator.get("environment", {}), given.get("environment", {})
     holdout = "holdout" in orchestrator.get("eval", {})
     if own and (isinstance(own, list) or isinstance(environment, list)):
         environment = own
     if isinstance(environment, list):
-        tables = [
+        return [
             each | {"args": each.get("args", {}) | _dataset_args(each, out, holdout)} for each in environment
         ]
-        data = ["--orchestrator.environment", json.dumps(tables)]
-    else:
-        args = _dataset_args(environment, out, holdout)
-        if any(key.startswith("eval_") for key in own.get("args", {})):
-            args = {key: value for key, value in args.items() if not key.startswith("eval_")}
-        data = ["--orchestrator.environment.args", json.dumps(args)]
-    model = ["--model-name", str(checkpoint / "model"), "--no-model.revision"]
-    return [*model, *data, "--no-buffer.from-scratch"]
+    args = _dataset_args(environment, out, holdout)
+    if any(key.startswith("eval_") for key in own.get("args", {})):
+        args = {key: value for key, value in args.items() if not key.startswith("eval_")}
+    return {"args": args}
+
+
+def graders_of(config: RunConfig) -> list[int]:
+    """Those whose scores count when a buffer is filtered for a run with `config`. Empty for any."""
+    from ..orchestrator.environments.graders import fingerprint
+
+    settings = config.orchestrator
+    # A run on stored examples has no scores of its own to prefer.
+    is_any = settings.keep_scores or config.is_offline
+    return [] if is_any else [fingerprint(each) for each in settings.environments]
 
 
 def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict[str, Any]:
@@ -111,6 +132,8 @@ def open_buffer(
     checkpoint = find_checkpoint(place) if place.is_dir() else None
     if checkpoint is None and (place / "config.toml").is_file():
         raise UserError(f"The run in {path} has no checkpoint, and so no buffer. Train with --ckpt.")
+    if checkpoint and not (checkpoint / "buffer").is_dir():
+        raise UserError(f"The run in {path} trained on stored examples, so it has no buffer.")
     return checkpoint, StoredBuffer(read_table(str(checkpoint / "buffer") if checkpoint else path), graders)
 
 

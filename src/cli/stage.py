@@ -11,7 +11,7 @@ import typer
 from ..buffers.config import Filter
 from ..core.errors import UserError
 from . import buffer
-from .next_stage import filter_buffer, next_stage_args
+from .next_stage import filter_buffer, graders_of, next_stage_args
 from .options import TrustCode
 from .terminal import show
 
@@ -37,13 +37,13 @@ def stage(
     Its settings are RUN's, unless @files are given. Any flag of `rl --help` may follow.
     """
     from ..orchestrator.checkpoint.store import Checkpoint, find_checkpoint
-    from ..orchestrator.environments.graders import fingerprint
+    from ..run.checks import ignored_keys
     from ..run.resume.sources import digest
     from ..run.trust.gate import Gate
     from .dry_run import check_and_print
+    from .launching import launch_run
     from .settings.resolve import Layers, merge_layers, read_layers, resolve_layers
     from .settings.resume import inherit_config
-    from .train import launch_run
 
     conditions = Filter(
         drop_solved, solved_at, last, min_reward, max_reward, min_attempts, max_attempts, difficulty, task
@@ -56,35 +56,49 @@ def stage(
         )
     earlier = Checkpoint.open(path)
     given = read_layers([*context.args, "--output-dir", str(output_dir)])
-    files = given.files or [inherit_config(earlier)]
     own = merge_layers(given)
+    has_buffer = (path / "buffer").is_dir()
+    if not has_buffer and conditions != Filter():
+        raise UserError(f"{run} trained on stored examples, so it has no buffer to filter.")
+    inherited = None if given.files else inherit_config(earlier)
 
     def layers_for(problems: Path) -> Layers:
-        hand_over = read_layers(next_stage_args(path, problems, own.get("orchestrator", {})))
+        args = next_stage_args(path, problems if has_buffer else None, own.get("orchestrator", {}))
+        hand_over = read_layers(args).overrides
         # Both hold the RL_* variables, which must not win over the hand-over's flags.
-        flags = [layer for layer in given.overrides if layer not in hand_over.overrides]
-        return Layers(files, [*hand_over.overrides, *flags])
+        flags = [layer for layer in given.overrides if layer not in hand_over]
+        files = [inherited] if inherited else given.files
+        # What the user has not asked for goes, if the new algorithm has no use for it.
+        ignored = ignored_keys(resolve_layers(Layers(files, [*hand_over, *flags])).config)
+        hand_over = [each.without(ignored) if each.source.startswith("--") else each for each in hand_over]
+        return Layers([inherited.without(ignored)] if inherited else files, [*hand_over, *flags])
 
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "problems"
-        config = resolve_layers(layers_for(out)).config
+        layers = layers_for(out)
+        config = resolve_layers(layers).config
         gate.admit(path, config, own, data=[str(out)])
-        settings = config.orchestrator
-        graders = [] if settings.keep_scores else [fingerprint(each) for each in settings.environments]
-        filtered = filter_buffer(str(path), out, conditions, trust_code=trust_code, graders=graders)
-        kept = output_dir.expanduser() / "inputs" / digest(out)[:12] / "problems"
-        layers = layers_for(kept)
         if config.ckpt and config.ckpt.resumes and path.resolve().is_relative_to(output_dir.resolve()):
             raise UserError(
                 f"That would resume {run} instead of starting a stage. Name another --output-dir."
             )
-        if not (dry_run or kept.exists()):
-            _move_whole(filtered.out, kept)
+        summary = f"{run} trained on stored examples, so it has no buffer to hand over."
+        if has_buffer:
+            graders = graders_of(config)
+            filtered = filter_buffer(str(path), out, conditions, trust_code=trust_code, graders=graders)
+            kept = output_dir.expanduser() / "inputs" / digest(out)[:12] / "problems"
+            layers, summary = layers_for(kept), filtered.summary()
+            if not (dry_run or kept.exists()):
+                _move_whole(filtered.out, kept)
 
+    carried = [
+        "the weights",
+        has_buffer and "the kept problems with their history",
+        inherited and "the settings",
+    ]
     show(
-        f"{filtered.summary()}\n"
-        f"Carried over from step {earlier.step} ({path}): the weights, "
-        f"the kept problems with their history{'' if given.files else ', the settings'}.\n"
+        f"{summary}\n"
+        f"Carried over from step {earlier.step} ({path}): {', '.join(map(str, filter(None, carried)))}.\n"
         f"Starting anew: the step count (1 to {config.max_steps}), the optimizer, the warm-up and decay, "
         "and the KL reference, which is now those weights.",
         stream=sys.stderr if dry_run else sys.stdout,

@@ -6,9 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import cache, partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -18,9 +16,6 @@ from ..run.config import RunConfig
 from .settings.resolve import Layers, read_layers
 from .terminal import show
 from .view.logs import Logs, capture_logs
-
-if TYPE_CHECKING:
-    from ..run.display import RunObserver
 
 _SWITCHES = ("--dry-run", "--no-dry-run", "--trust-code", "--no-trust-code")
 _USAGE = """\
@@ -58,31 +53,26 @@ def train(
 
 
 def start(args: Sequence[str], logs: Logs, *, dry_run: bool, trust_code: bool) -> int:
-    layers = read_layers(args)
+    return start_from(read_layers(args), logs, dry_run=dry_run, trust_code=trust_code)
+
+
+def start_from(layers: Layers, logs: Logs, *, dry_run: bool, trust_code: bool) -> int:
+    from .stages.progress import find_plan
+
+    plan = find_plan(layers, trust_code=trust_code)
     if dry_run:
         from .dry_run import check_and_print
+        from .stages.checks import print_plan
 
-        check_and_print(layers, trust_code=trust_code)
+        (print_plan if plan else check_and_print)(plan or layers, trust_code=trust_code)
         return 0
+    if plan:
+        from .stages.run import run_plan
+
+        return run_plan(plan, logs, trust_code=trust_code)
+    from .launching import launch_run
+
     return launch_run(layers, logs, trust_code=trust_code)
-
-
-def launch_run(layers: Layers, logs: Logs, *, trust_code: bool) -> int:
-    from ..run.launch import launch
-    from ..run.ranks import follow_under_torchrun
-    from .settings.resume import RunLocation, make_plan
-
-    def watch(config: RunConfig, run_id: str, step: int) -> AbstractContextManager["RunObserver"]:
-        from .view.watch import watch_run
-
-        resume = plan().resume
-        parent = resume.checkpoint.path if resume and not resume.is_own else None
-        return watch_run(config, logs, run_id=run_id, step=step, parent=parent)
-
-    if follow_under_torchrun():
-        return 0
-    plan = cache(partial(make_plan, layers, trust_code=trust_code))
-    return launch(lambda: RunLocation.of(layers).folder, plan, logs, watch)
 
 
 def train_for_caller(args: list[str], import_path: list[str]) -> tuple[int, str]:

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .errors import WriteFailed
@@ -37,6 +38,13 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise WriteFailed(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def link_or_copy(source: str, target: str) -> None:
+    """For a file that nobody changes. A link takes no room."""
+    with suppress(OSError):
+        return os.link(source, target)
+    shutil.copyfile(source, target)
 
 
 def files_under(folder: Path) -> list[Path]:

@@ -62,7 +62,7 @@ class Adapter:
         self._base = adapter_base(source.path) if is_adapter(source.path) else source
         self.model = load(self._base.path, device, dtype)
         self._layout = WeightLayout.of(self.model)
-        names = _choose_layers(self.model, config.target_modules)
+        names = choose_layers(self.model, config.target_modules)
         settings = _peft_settings(self.model, config, names, self._base)
         self._texts = {
             ADAPTER_CONFIG: json.dumps(settings, indent=2, sort_keys=True) + "\n",
@@ -149,7 +149,7 @@ class Adapter:
         return {key: t for name, factors in self._layers.items() for key, t in factors.stored(name).items()}
 
 
-def _choose_layers(model: PreTrainedModel, targets: Sequence[str] | None) -> list[str]:
+def choose_layers(model: PreTrainedModel, targets: Sequence[str] | None) -> list[str]:
     # Never the output layer: logprobs are computed straight from its weight, which may be the embedding's.
     output, is_mamba = model.get_output_embeddings(), model.config.model_type in _MAMBA_MODELS
     linear = [

@@ -47,6 +47,8 @@ _SERVER_KEYS = (
 
 def check_plan(plan: LaunchPlan) -> None:
     """What can be refused without loading anything."""
+    if plan.config.stages is not None:
+        raise UserError("This command starts a single run, so its settings cannot have [[stages]].")
     to_toml(saved_table(plan.config))
     if plan.resume:
         refuse_what_cannot_work(plan, plan.resume)
@@ -159,6 +161,11 @@ def _check_adapter_support(source: ModelSource, vllm_releases: Sequence[tuple[in
         )
     if None in vllm_releases:
         logger.warning("%s This one does not tell its release, so make sure of it.", fault)
+
+
+def ignored_keys(config: RunConfig) -> list[tuple[str, ...]]:
+    """Those that the algorithm has no use for, and that can be left out."""
+    return [tuple(key.split(".")) for key, _ in _ignored_keys(config) if key != "orchestrator.environment"]
 
 
 def _ignored_keys(config: RunConfig) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """A whole run's config: the shared settings, and each package's table."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -53,6 +53,9 @@ class RunConfig(Config):
     log: LogConfig = Field(default_factory=LogConfig, description="Logging.")
     ckpt: CheckpointConfig | None = Field(
         None, description="Checkpoints. This, or any key of it, turns them on."
+    )
+    stages: list[dict[str, Any]] | None = Field(
+        None, description="A plan of runs. Each has the keys that differ from these settings, and a filter's."
     )
     trainer: TrainerConfig = Field(default_factory=TrainerConfig, description="train.toml")
     orchestrator: OrchestratorConfig = Field(default_factory=OrchestratorConfig, description="orch.toml")

@@ -17,7 +17,7 @@ from typing import Any, Self
 from ..core.disk import replace_file
 from ..core.errors import UserError
 from ..orchestrator.batches.run_log import EVALS, METRICS, ROLLOUTS, RunLog
-from ..orchestrator.checkpoint.store import CheckpointStore
+from ..orchestrator.checkpoint.store import STAGES, CheckpointStore, stage_folders
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class RunFolder:
 
     def start_fresh(self) -> None:
         self.store.sweep()
-        self._set_aside(self.path / name for name in RUN_ENTRIES)
+        self._set_aside([*self._stages_after(0), *(self.path / name for name in RUN_ENTRIES)])
         self._report("The folder held an earlier run")
 
     def rewind(self, step: int) -> None:
@@ -91,6 +91,15 @@ class RunFolder:
         self._set_aside([self.model, *later, *self.log.files_after(step)])
         self.log.rewind_metrics(step, self._aside)
         self._report(f"Continuing from step {step} supersedes some files")
+
+    def rewind_plan(self, stage: int) -> None:
+        """Leave the folder of a plan as it was while `stage` ran. With 0, it is ready for a new plan."""
+        if not stage:
+            if not stage_folders(self.path) and (self.path / STAGES / "1").exists():
+                raise UserError(f"{self.path / STAGES} is not part of a plan. Give another --output-dir.")
+            return self.start_fresh()
+        self._set_aside(self._stages_after(stage) or [self.model])
+        self._report(f"Continuing from stage {stage} supersedes some files")
 
     def keep_copy(self, buffer: Path) -> None:
         """Of a history that the run is about to forget, and that retention would then delete."""
@@ -109,6 +118,11 @@ class RunFolder:
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
         names = itertools.chain([stamp], (f"{stamp}_{number}" for number in itertools.count(2)))
         return next(folder for name in names if not (folder := self.path / "previous" / name).exists())
+
+    def _stages_after(self, stage: int) -> list[Path]:
+        """Led by the model, which says that the plan is finished, and then from the last."""
+        later = stage_folders(self.path)[stage:]
+        return [self.model, *reversed(later)] if later else []
 
     def _set_aside(self, paths: Iterable[Path]) -> None:
         for path in filter(Path.exists, paths):

@@ -13,6 +13,7 @@ from ..core.errors import RunError, UserError
 from ..core.plugins import describe_error
 from ..core.text import command_line
 from ..orchestrator.callbacks import Observer
+from ..orchestrator.checkpoint.store import plan_folder
 from ..orchestrator.environments.graders import run_fingerprint
 from ..orchestrator.grace import Grace, Interrupted
 from ..orchestrator.loop import Orchestrator
@@ -20,6 +21,7 @@ from ..trainer.errors import Diverged
 from .build import Builder
 from .display import WatchRun
 from .dump import saved_table, to_toml
+from .folder import RunFolder
 from .lineage import read_lineage
 from .objects.check import named_objects
 from .ranks import count_workers
@@ -135,7 +137,8 @@ class Session:
             }
         if named_objects(self.plan.config):
             return f"To resume from step {step}, call rl.train as before, with these keys in ckpt:\n  {ckpt}"
-        args = [f"@{self.folder.config}", "--output-dir", str(self.folder.path)]
+        folder = plan_folder(self.folder.path) or self.folder.path
+        args = [f"@{RunFolder(folder).config}", "--output-dir", str(folder)]
         for name, value in ckpt.items():
             args += [flag_name(("ckpt", name)), *([] if value is True else [str(value)])]
         return f"To resume from step {step}:\n  {command_line(args)}"

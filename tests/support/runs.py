@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import shutil
 import signal
@@ -11,11 +12,14 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import tomli_w
 
 from rl.cli import main
+from rl.cli.launching import Stopped, Supervisor
+from rl.cli.view.logs import Logs
 
 PLUGINS = Path(__file__).parent / "plugins"
 LETTERS = str(PLUGINS / "letters.py")
@@ -56,6 +60,16 @@ def rl(*args):
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         status = main([str(arg) for arg in args])
     return Result(status, output.getvalue())
+
+
+def jobs_in_this_process():
+    def run(self, job, **arguments):
+        logs = Logs()
+        with contextlib.closing(logs), mock.patch.object(logging.getLogger("rl"), "handlers", [logs]):
+            if status := job(logs, **json.loads(json.dumps(arguments))):
+                raise Stopped(status)
+
+    return mock.patch.object(Supervisor, "run", run)
 
 
 def write_config(path, model, base_url=None):
@@ -123,6 +137,10 @@ def fingerprint(folder, step):
     found = {
         name: path.read_bytes().replace(run_id, b"") for name, path in files.items() if name not in left_out
     }
+    if "model/lineage.json" in found:
+        found["model/lineage.json"] = [
+            each | {"run_id": ""} for each in json.loads(found["model/lineage.json"])
+        ]
     # This checksum is of the buffer's Arrow file, in which a held group names the run.
     if "buffer/state.json" in found:
         found["buffer/state.json"] = json.loads(found["buffer/state.json"]) | {"_fingerprint": None}

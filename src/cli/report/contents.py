@@ -3,18 +3,19 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ...core.errors import UserError
 from ...orchestrator.batches.run_log import METRICS
+from ...orchestrator.checkpoint.store import stage_folders
 from ..settings.layers import leaves, read_layer
 from .curves import HELD_OUT, Curves, custom_metrics, reward_parts
 from .groups import pick_groups
 from .paired import compare
-from .run_files import PARENT, RunFiles
+from .run_files import PARENT, PlanFiles, RunFiles
 
 Json = dict[str, Any]
 
@@ -32,7 +33,13 @@ class Run:
         # A status that no rollout of a step had is left out of its row.
         zeros = dict.fromkeys({name for row in rows for name in row if name.startswith("rollouts/")}, 0)
         self.curves = Curves({**zeros, **row} if "loss" in row else row for row in rows)
-        self.config = _config(files.folder / "config.toml")
+        stages = files.stages if isinstance(files, PlanFiles) else []
+        self.stages = [
+            (start, Run(f"{name}, stage {number}", each)) for number, (start, each) in enumerate(stages, 1)
+        ]
+        """Of a plan, each with the number of steps before it."""
+        of_stages = _joined([run.config for _, run in self.stages])
+        self.config: dict[str, str] = of_stages or _config(files.folder / "config.toml")
         self.step = rows[-1]["step"] if rows else 0
         self.branch_step = files.branch_step()
         own = (row for row in rows if self.branch_step is None or row["step"] > self.branch_step)
@@ -53,13 +60,17 @@ def _open(folders: Sequence[Path]) -> list[Run]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Name a run's --output-dir.")
-        if not any((folder / place / METRICS).is_file() for place in ("", PARENT)):
+        run = next(iter(stage_folders(folder)), folder)
+        if not any((run / place / METRICS).is_file() for place in ("", PARENT)):
             inner = sorted(path.parent for path in folder.glob(f"*/{METRICS}"))
             hint = f" Did you mean {inner[0]}?" if inner else ""
             raise UserError(f"{folder} has no {METRICS}: it is not a run, or has trained no step yet.{hint}")
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     shared = os.path.commonpath([path.parent for path in paths])
-    return [Run(str(path.relative_to(shared)), RunFiles(path)) for path in paths]
+    return [
+        Run(str(path.relative_to(shared)), (PlanFiles if stage_folders(path) else RunFiles)(path))
+        for path in paths
+    ]
 
 
 def _describe(run: Run, runs: int) -> Json:
@@ -67,6 +78,13 @@ def _describe(run: Run, runs: int) -> Json:
     notes = [run.files.branch_note(), curves.grader_note()]
     if runs > 1 and evaluations and curves.eval_grader(evaluations[-1]) is None:
         notes.append("Its logs do not identify its grader, so check that the other runs had the same one.")
+    if run.stages:
+        spans = (
+            f"stage {number} ({each.config.get('algorithm')}) has steps {start + 1} to {start + each.step}"
+            for number, (start, each) in enumerate(run.stages, 1)
+            if each.step
+        )
+        notes.append(f"Steps are counted through the whole plan: {', '.join(spans)}.")
     return {
         "name": run.name,
         "step": run.step,
@@ -76,6 +94,7 @@ def _describe(run: Run, runs: int) -> Json:
         "notes": list(filter(None, notes)),
         "curves": {name: _curve(curves, name) for name in curves.names()},
         "launches": [_launch(row, is_first=index == 0) for index, row in enumerate(run.files.launches())],
+        "stages": [start for start, _ in run.stages],
         "config": run.config,
         **pick_groups(run.files, _ROLLOUT_BYTES // runs),
     }
@@ -112,6 +131,7 @@ def _launch(row: Mapping[str, Any], *, is_first: bool) -> Json:
     return {
         "step": row["step"],
         "time": str(row.get("time", "")),
+        "stage": row.get("stage") if isinstance(row.get("stage"), int) else None,
         "resumed": bool(row.get("resumed_from")) and not is_first,
         "parent": str(row.get("resumed_from") or "") if is_first else "",
         "changes": [
@@ -125,6 +145,15 @@ def _launch(row: Mapping[str, Any], *, is_first: bool) -> Json:
 def _config(path: Path) -> dict[str, str]:
     table = read_layer(path).table if path.is_file() else {}
     return {".".join(key): _as_text(value) for key, value in leaves(table)}
+
+
+def _joined(configs: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """A plan's settings: those of its first stage, and then what each later stage changes."""
+    joined = dict(configs[0]) if configs else {}
+    for number, (before, after) in enumerate(pairwise(configs), 2):
+        changed = (key for key in {**after, **before} if before.get(key) != after.get(key))
+        joined |= {f"stage {number}: {key}": after.get(key, "unset") for key in changed}
+    return joined
 
 
 def _as_text(value: Any) -> str:
@@ -141,6 +170,8 @@ def _comparisons(runs: Sequence[Run]) -> Iterator[Json]:
             for start in [first, *inherited[-1:]]:
                 if later and start != later[-1]:
                     yield _comparison(run, start, run, later[-1])
+        if len(run.stages) > 1:
+            yield from (each for _, stage in run.stages for each in _comparisons([stage]))
     for run, steps in list(evaluated.items())[1:]:
         base, base_steps = next(iter(evaluated.items()))
         shared = max(set(steps) & set(base_steps), default=0)

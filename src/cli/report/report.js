@@ -105,7 +105,9 @@ function marks(run, metric) {
   const starts = run.launches.filter((launch) => launch.resumed || launch.parent).map((launch) => launch.step);
   const label = { text: "new grader", textposition: "end", textangle: 0, xanchor: "left", yanchor: "top" };
   const cuts = (run.curves[metric]?.cuts ?? []).map((x) => ({ ...mark(x, "solid"), label }));
-  return [...[...new Set(starts)].map((x) => mark(x, "dot")), ...cuts];
+  const below = { ...label, textposition: "start", yanchor: "bottom" };
+  const stages = run.stages.map((x, at) => ({ ...mark(x, "dash"), label: { ...below, text: `stage ${at + 1}` } }));
+  return [...[...new Set(starts)].map((x) => mark(x, "dot")), ...cuts, ...stages.slice(1)];
 }
 
 function plot(node, data, shapes) {
@@ -282,10 +284,10 @@ function showConfig() {
   byId("only-differences").addEventListener("input", showSettings);
   showSettings();
   const rows = runs.flatMap((run) =>
-    run.launches.map(({ time, resumed, parent, step, changes }) => [
+    run.launches.map(({ time, resumed, parent, step, stage, changes }) => [
       tag(run),
       time.replace("T", " "),
-      resumed ? `Resumed from step ${step}` : parent ? `Started from ${parent}` : "Started",
+      resumed ? `Resumed from step ${step}` : parent ? `Started from ${parent}` : stage ? `Started stage ${stage}` : "Started",
       changes.join("\n"),
     ]),
   );

@@ -4,13 +4,15 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ...orchestrator.batches.run_log import EVALS, METRICS, ROLLOUTS
+from ...orchestrator.checkpoint.store import stage_folders
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +79,56 @@ class RunFiles:
             return True
         logger.warning("%s leads out of that run's folder, so it is left out.", path)
         return False
+
+
+class PlanFiles(RunFiles):
+    """A plan's stages as one history, in which each stage's steps follow those of the stage before.
+
+    A stage's step 0 is then the last step of the one before, whose evaluation of it stands.
+    """
+
+    @cached_property
+    def stages(self) -> list[tuple[int, RunFiles]]:
+        """Each that has been launched, with the number of steps before it."""
+        stages, start = [], 0
+        for files in map(RunFiles, stage_folders(self.folder)):
+            if files.launches():
+                stages.append((start, files))
+                start += int(max((row["step"] for row in files.metrics()), default=0))
+        return stages
+
+    def metrics(self) -> list[dict[str, float]]:
+        rows: list[dict[str, float]] = []
+        for start, files in self.stages:
+            for row in files.metrics():
+                row["step"] += start
+                if not rows or rows[-1]["step"] != row["step"]:
+                    rows.append(row)
+                elif not any(name.startswith("eval/") for name in rows[-1]):
+                    rows[-1] |= row
+        return rows
+
+    def branch_note(self) -> str | None:
+        return self.stages[0][1].branch_note() if self.stages else None
+
+    def launches(self) -> list[dict[str, Any]]:
+        return [
+            row | {"step": start + row["step"], "stage": number}
+            for number, (start, files) in enumerate(self.stages, 1)
+            for row in files.launches()
+        ]
+
+    def rollout_files(self) -> dict[int, Path]:
+        return self._joined(RunFiles.rollout_files)
+
+    def eval_files(self) -> dict[int, Path]:
+        return self._joined(RunFiles.eval_files)
+
+    def _joined(self, find: Callable[[RunFiles], dict[int, Path]]) -> dict[int, Path]:
+        paths = {
+            start + step: path for start, files in self.stages[::-1] for step, path in find(files).items()
+        }
+        return dict(sorted(paths.items()))
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:

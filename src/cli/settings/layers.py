@@ -1,7 +1,7 @@
 """Settings from one source, and how they merge over those before them."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -21,6 +21,9 @@ class Layer:
     source: str
     """The file, flag or variable, as messages name it."""
     table: Table
+
+    def without(self, keys: Iterable[Key]) -> "Layer":
+        return Layer(self.source, without(self.table, keys))
 
 
 def read_layer(path: Path, under: Key = ()) -> Layer:
@@ -51,6 +54,17 @@ def has(table: Any, key: Key) -> bool:
 def get(table: Any, key: Key) -> Any:
     """The value at `key`, or None."""
     return get(table.get(key[0]) if isinstance(table, dict) else None, key[1:]) if key else table
+
+
+def without(table: Table, keys: Iterable[Key]) -> Table:
+    keys = list(keys)
+    return {
+        name: without(value, [key[1:] for key in keys if key[0] == name])
+        if isinstance(value, dict)
+        else value
+        for name, value in table.items()
+        if (name,) not in keys
+    }
 
 
 def merge(base: Table, over: Table, shape: Shape, key: Key = ()) -> Table:

@@ -50,6 +50,11 @@ class Layers:
     files: Sequence[Layer]
     overrides: Sequence[Layer]
 
+    @classmethod
+    def from_json(cls, sent: Table) -> "Layers":
+        """In a child process, from `asdict`."""
+        return cls(*([Layer(**layer) for layer in sent[name]] for name in ("files", "overrides")))
+
 
 @dataclass(frozen=True)
 class Settings:

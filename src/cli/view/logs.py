@@ -30,10 +30,13 @@ class Logs(logging.Handler):
         self._screen: Screen | None = None
         self._settings_notices: set[str] = set()
 
-    def show_run(self, level: str) -> None:
+    def show_progress(self, level: str) -> None:
         """From here on stdout carries progress. Other commands keep it for their result."""
         self._terminal_level = logging.getLevelNamesMapping()[level.upper()]
         self._progress_on_stdout = True
+
+    def show_run(self, level: str) -> None:
+        self.show_progress(level)
         self.show_activity("Loading the model and the problems")
 
     def show_activity(self, label: str) -> None:

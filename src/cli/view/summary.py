@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...core.text import command_line
-from ...orchestrator.checkpoint.store import store_at
+from ...orchestrator.checkpoint.store import plan_folder, store_at
 from ...run.config import RunConfig
 from ...run.objects.check import named_objects
 from ..report.curves import HELD_OUT, Curves
@@ -23,13 +23,13 @@ def summary(config: RunConfig, curves: Curves, step: int) -> str:
         "Held-out reward": curves.trend(HELD_OUT),
         "Held-out change": _held_out_change(curves, files),
     }
+    commands = (f"  {command_line(args)}" for args in _next_commands(config, step))
     return "\n".join(
         [
             f"Finished at step {step}. The model is in {folder / 'model'}.",
             *(f"  {label:<16} {text}" for label, text in figures.items() if text),
             *(f"  {note}" for note in (files.branch_note(), curves.grader_note()) if note),
-            "Next:",
-            *(f"  {command_line(args)}" for args in _next_commands(config, step)),
+            *([] if plan_folder(folder) else ["Next:", *commands]),
         ]
     )
 
@@ -44,16 +44,16 @@ def _held_out_change(curves: Curves, files: RunFiles) -> str | None:
 
 def _next_commands(config: RunConfig, step: int) -> Iterator[list[str]]:
     folder = config.output_dir
-    yield ["report", _argument(folder), "--out", _argument(folder / "report.html")]
+    yield ["report", as_argument(folder), "--out", as_argument(folder / "report.html")]
     if step in store_at(folder).steps():
         # An early stop would only recur, and the command has no objects to give.
         if step == config.max_steps and not named_objects(config):
             resume = ["--ckpt.resume-step", "latest", "--max-steps", str(2 * step)]
-            yield [f"@{folder / 'config.toml'}", "--output-dir", _argument(folder), *resume]
+            yield [f"@{folder / 'config.toml'}", "--output-dir", as_argument(folder), *resume]
         if not config.is_offline:
-            yield ["buffer", "stats", _argument(folder)]
-    yield ["serve", "--model-name", _argument(folder / "model")]
+            yield ["buffer", "stats", as_argument(folder)]
+    yield ["serve", "--model-name", as_argument(folder / "model")]
 
 
-def _argument(path: Path) -> str:
+def as_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith(("-", "@")) else str(path)

@@ -1,10 +1,12 @@
 """The `checkpoints/` folder: finding, committing and deleting its steps."""
 
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +15,8 @@ from ...core.errors import UserError
 from .manifest import MANIFEST, DamagedCheckpoint, Manifest, Summary, verify, write_manifest
 
 logger = logging.getLogger(__name__)
+
+STAGES = "stages"
 
 _STEP = re.compile(r"step_(0|[1-9][0-9]*)")
 
@@ -130,8 +134,24 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).is_file() or (path / "progress.json").is_file()
 
 
+def stage_folders(path: Path) -> list[Path]:
+    """The run folders of the plan in `path`, in order. Empty for any other folder."""
+    is_a_run = (path / "metrics.jsonl").exists() or CheckpointStore(path / "checkpoints").steps()
+    if is_a_run or not (path / "history.jsonl").is_file():
+        return []
+    return list(takewhile(os.path.lexists, (path / STAGES / str(number) for number in count(1))))
+
+
+def plan_folder(run: Path) -> Path | None:
+    """That of the plan of which `run` is a stage."""
+    return run.parent.parent if run in stage_folders(run.parent.parent) else None
+
+
 def store_at(path: Path) -> CheckpointStore:
-    """The store of a run folder, or of its `checkpoints/` folder."""
+    """The store of a run folder, or of its `checkpoints/` folder. A plan's is that of its latest stage."""
+    for stage in reversed(stage_folders(path)):
+        if (store := CheckpointStore(stage / "checkpoints")).steps():
+            return store
     return CheckpointStore(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
 
 

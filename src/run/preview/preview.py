@@ -8,8 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from ...buffers.filtering import has_task
 from ...core.stateful import Slot
+from ...model.adapters import choose_layers
 from ...model.devices import pick_device
+from ...model.loading import empty_model
 from ...model.source import ModelSource, quantisation_of, resolve_model, with_weights
 from ...model.tokenizer import ChatTokenizer
 from ...orchestrator.batches.offline import OfflineSource
@@ -85,6 +88,31 @@ def preview(plan: LaunchPlan, display: Display) -> Preview:
         folder, threads = RunFolder(Path(scratch)), share_cores(plan.config)
         builder = Builder(plan, found.config, folder, source, threads, None, Ranks(), display)
         return asyncio.run(_preview(builder, found, shape, machine, can_load))
+
+
+def rehearse(plan: LaunchPlan, display: Display, *, tasks: list[str] | None = None) -> None:
+    """Refuse what a later launch would, as far as that needs no weights and no server.
+
+    A filter is to keep the problems of `tasks`.
+    """
+    config = plan.config
+    source = starting_model(plan, None) if plan.resume else resolve_model(config.model, weights=False)
+    found = fit(plan, ModelShape.read(source.path), Machine.here())
+    found.enforce(plan)
+    if config.trainer.lora:
+        choose_layers(empty_model(source.path), config.trainer.lora.target_modules)
+
+    async def load(builder: Builder) -> None:
+        async with builder.cleanup:
+            task, tokenizer, _ = await builder.load_data(launch_record(builder))
+            if task and tasks:
+                has_task(task.train.dataset, tasks)
+            if plan.teacher:
+                await open_teacher(plan, tokenizer, builder.cleanup)
+
+    with tempfile.TemporaryDirectory(prefix="rl-check-") as scratch:
+        folder, threads = RunFolder(Path(scratch)), share_cores(config)
+        asyncio.run(load(Builder(plan, found.config, folder, source, threads, None, Ranks(), display)))
 
 
 async def _preview(

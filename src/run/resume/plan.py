@@ -1,14 +1,13 @@
 """What a launch is to do: its config, and the checkpoint that it continues from, if any."""
 
 import logging
-import os
 import shutil
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ...core.config import ModelConfig
+from ...core.disk import link_or_copy
 from ...core.errors import UserError
 from ...model.source import ModelSource, resolve_model
 from ...orchestrator.checkpoint.config import CheckpointConfig
@@ -104,11 +103,5 @@ def starting_model(plan: LaunchPlan, scratch: Path | None) -> ModelSource:
 
 def _borrow(resume: Resume, folder: Path) -> Path:
     """The checkpoint's model, where retention cannot take it from a server that restarts."""
-
-    def link_or_copy(source: str, target: str) -> None:
-        with suppress(OSError):
-            return os.link(source, target)
-        shutil.copyfile(source, target)
-
     shutil.copytree(resume.checkpoint.path / "model", folder, copy_function=link_or_copy)
     return folder.resolve()

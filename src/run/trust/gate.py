@@ -16,7 +16,7 @@ from ...core.errors import UserError
 from ...core.text import read_text
 from ...model.source import is_inside
 from ...orchestrator.checkpoint.manifest import read_manifest
-from ...orchestrator.checkpoint.store import Checkpoint, is_checkpoint, store_at
+from ...orchestrator.checkpoint.store import STAGES, Checkpoint, is_checkpoint, stage_folders, store_at
 from ..config import RunConfig
 from ..dump import Table
 from ..folder import RUN_ENTRIES
@@ -104,17 +104,13 @@ class Gate:
         if is_checkpoint(root):
             yield from _escapes_of_saved(root, root)
             return
-        store = store_at(root)
-        steps = [store.path(step) for step in store.steps()]
-        # People link their own run's folders to a larger disk. No run writes a link into a checkpoint.
-        is_own = own.was_written_in_place(root) or any(
-            own.was_launched_in(_run_id(saved), root) for saved in [*steps[-1:], root]
-        )
-        for entry in _entries(root, steps):
-            if entry in (root / "model", *steps):
-                yield from _escapes_of_saved(entry, entry if is_own else root)
-            elif not is_own:
-                yield from escapes(entry, root)
+        stages = stage_folders(root)
+        links = [each for each in [root / STAGES, *stages] if stages and not is_inside(each, root)]
+        if links and not own.was_written_in_place(root):
+            yield Escape(links[0], os.path.realpath(links[0]))
+            return
+        for run in (root, *stages):
+            yield from _escapes_of_run(run)
 
     def _resumed_unasked(self, demand: Demand) -> bool:
         """For a run without a note: one of release 0.1, or one that came back in a new container."""
@@ -140,6 +136,20 @@ class Gate:
             is_the_same = (path.is_file() or path.is_dir()) and digest(path) in [s.digest for s in sources]
             return is_the_same and not any(escapes(path.resolve(), path))
         return False
+
+
+def _escapes_of_run(root: Path) -> Iterator[Escape]:
+    store = store_at(root)
+    steps = [] if stage_folders(root) else [store.path(step) for step in store.steps()]
+    # People link their own run's folders to a larger disk. No run writes a link into a checkpoint.
+    is_own = own.was_written_in_place(root) or any(
+        own.was_launched_in(_run_id(saved), root) for saved in [*steps[-1:], root]
+    )
+    for entry in _entries(root, steps):
+        if entry in (root / "model", *steps):
+            yield from _escapes_of_saved(entry, entry if is_own else root)
+        elif not is_own:
+            yield from escapes(entry, root)
 
 
 def _entries(root: Path, steps: list[Path]) -> Iterator[Path]:

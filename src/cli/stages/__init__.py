@@ -1,0 +1,1 @@
+"""`[[stages]]`: a plan of runs, each of which starts from the one before it."""
