@@ -19,7 +19,8 @@ def summary(config: RunConfig, curves: Curves, step: int) -> str:
         "Training reward": trained,
         # A buffer that filters by reward holds the mean of what it trains on steady, however much is learnt.
         "Sampled reward": sampled if sampled != trained else None,
-        "Training loss": None if trained else curves.trend("loss"),
+        "Teacher KL": curves.trend("teacher_kl"),
+        "Training loss": None if trained or curves["teacher_kl"] else curves.trend("loss"),
         "Held-out reward": curves.trend(HELD_OUT),
         "Held-out change": _held_out_change(curves, files),
     }
