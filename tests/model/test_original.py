@@ -6,11 +6,17 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from rl.core.config import ModelConfig
+from rl.model.adapter_config import LoraConfig
+from rl.model.adapters import Adapter
 from rl.model.loading import load_model
+from rl.model.original import stored_tensors
 from rl.model.side_files import for_adapter, for_weights, read_side_files, write_side_files
+from rl.model.source import resolve_model
 from rl.model.weights import load_weights, named_weights, write_weights
 from tests.support import sources
 from tests.support.architectures import build_family
+from tests.support.models import ARCHITECTURES, build_model
 from tests.support.sources import class_of, tensors_in
 
 TOKENS = torch.tensor([[5, 9, 3, 40, 7]])
@@ -110,3 +116,21 @@ def test_a_tokenizer_whose_class_follows_from_the_config_loads_the_same_beside_a
     write_side_files(for_adapter(read_side_files(source), type(tokenizer).__name__), tmp_path / "adapter")
     opened = AutoTokenizer.from_pretrained(tmp_path / "adapter")
     assert (type(opened), opened.eos_token) == (type(tokenizer), "<|endoftext|>")
+
+
+@torch.no_grad()
+def test_an_adapter_is_merged_into_layers_that_the_files_join(tmp_path):
+    settings = ARCHITECTURES["qwen3"] | {"num_hidden_layers": 1, "H_cycles": 1, "L_cycles": 1}
+    source = build_model(tmp_path / "source", "hrm_text", **settings)
+    adapter = Adapter(
+        LoraConfig(rank=2), resolve_model(ModelConfig(name=str(source))), torch.device("cpu"), 0
+    )
+    for parameter in filter(lambda each: each.requires_grad, adapter.model.parameters()):
+        parameter.add_(0.1)
+    adapter.snapshot()(tmp_path / "adapter")
+    merged = {name: each.read() for name, each in stored_tensors(tmp_path / "adapter").items()}
+    assert merged.keys() == tensors_in(source).keys() and any("gqkv" in name for name in merged)
+    expected = adapter.model(TOKENS, use_cache=False).logits
+    torch.testing.assert_close(
+        load_model(sources.store(source, merged), "cpu")(TOKENS, use_cache=False).logits, expected
+    )

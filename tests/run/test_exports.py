@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl.core.stateful import Slot
 from rl.model import original
@@ -17,6 +17,7 @@ from rl.model.weights import named_weights
 from rl.run import export
 from tests.support import sources
 from tests.support.architectures import build_family
+from tests.support.models import build_model
 from tests.support.runs import Runner, assert_twins, rl
 from tests.support.samples import make_trainer
 from tests.support.sources import SIDE_FILES, build_multimodal, class_of, tensors_in
@@ -89,6 +90,20 @@ def test_an_adapter_is_merged_into_the_whole_source(sft, tmp_path, quantised):
     else:
         by_peft = AutoModelForCausalLM.from_pretrained(result.folder / "model", dtype=torch.float32)
         torch.testing.assert_close(by_peft(TOKENS).logits, logits, rtol=0, atol=1e-4)
+
+
+def test_generate_stops_where_the_run_did_though_the_sources_configs_name_an_old_end_token(sft, tmp_path):
+    (run, data), source = sft, build_model(tmp_path / "source", eos_token_id=7)
+    result = run("run", *data, "--model-name", source, "--max-steps", 25).succeeded()
+    rl("ckpt", "export", result.folder, out := tmp_path / "out").succeeded()
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "1?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    for folder in (result.folder / "model", out):
+        ids = AutoModelForCausalLM.from_pretrained(folder).generate(**prompt, max_new_tokens=20)[0]
+        reply = ids[len(prompt["input_ids"][0]) :].tolist()
+        assert reply.index(tokenizer.eos_token_id) == len(reply) - 1 < 10
 
 
 def test_rounding_an_export_spares_what_decides_the_routing(tmp_path):

@@ -145,7 +145,9 @@ def test_vllm_starts_from_a_plain_copy_of_a_quantised_model(
         assert "quantization_config" not in (folder / "config.json").read_text()
         served.update(tensors_in(folder))
 
-    on_the_trainers_gpu(Vllm(source, hook=look), "--model-name", source, "--max-steps", 1).succeeded()
+    flags = ["--model-name", source, "--max-steps", 1, "--trainer.loss.kl-coef", 0.1]
+    (step,) = on_the_trainers_gpu(Vllm(source, hook=look), *flags).succeeded().metrics
+    assert step["kl"] == 0 < step["grad_norm"]
     assert served.keys() == meant.keys()
     assert all(served[name].equal(tensor.bfloat16()) for name, tensor in meant.items())
     assert not Path(starts()[0]["args"][1]).exists()
