@@ -23,6 +23,7 @@ from ..core.records import Dropped, Group, Origin, Problem
 from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from ..data.problems import Catalog, ProblemSet
+from .best import BestRollouts
 from .deck import Deck, DeckState, next_turn
 from .history import History
 from .storage.reading import Marks, read_groups, read_history, require_history, scored_by_another
@@ -127,6 +128,7 @@ class Buffer:
         self._past: list[Group] = []  # Kept for replay. Every type carries them, and only one uses them.
         self._catalog = Catalog(problems)
         size = len(self._catalog)
+        self._best = BestRollouts.blank(size)
         if stored is None:
             self._begin(History.blank(size), Marks.blank(size), DeckState.fresh(size))
         else:
@@ -203,7 +205,7 @@ class Buffer:
         catalog, history, deck = self._catalog, self._history.copy(), self._deck.state()
         held = [(catalog.index.row(group.problem_id), group) for group in self._held]
         past = [(catalog.index.row(group.problem_id), group) for group in self._past]
-        metadata = self._metadata_snapshot()
+        metadata, best = self._metadata_snapshot(), self._best.copy()
         saved = SavedState(
             kind=type(self).__name__,
             own=to_json(self.state.model_dump(round_trip=True, by_alias=True)).decode(),
@@ -214,7 +216,7 @@ class Buffer:
         )
 
         def write(slot: Slot) -> None:
-            rows, names = buffer_rows(catalog, history, metadata(history), held, past)
+            rows, names = buffer_rows(catalog, history, metadata(history), held, past, best)
             write_folder(rows, slot.root / "buffer")
             replace(saved, user_names=names).write(deck, slot)
 
@@ -261,6 +263,7 @@ class Buffer:
     def _begin_from_dataset(self, deck: DeckState) -> None:
         outdated = self._outdated()
         self._begin(*read_history(self._catalog.dataset, forget=outdated), deck)
+        self._best = BestRollouts.read(self._catalog.dataset, outdated)
         if outdated.any():
             log.warning(
                 "Another grader scored %s of the problems, so they count as never tried. "
@@ -302,6 +305,7 @@ class Buffer:
             row = self._catalog.index.row(group.problem_id)
             self._tried += not self._history.attempts[row]
             self._history.record(row, reward)
+            self._best.record(row, group)
         self.observe(group)
         reason = self.judge(group)
         if reason is not None and not (isinstance(reason, str) and reason):

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 
 from ..core.errors import UserError, suggest
 from ..data.arrow import column
+from ..data.breakdown import classify, values_of
 from ..data.canonical import canonical_column
 from ..data.history_columns import user_columns
 from ..data.ids import problem_ids
 from ..data.tables.names import fold_name
 from .builtin import difficulties
 from .config import DIFFICULTIES, DifficultyPoolConfig, Filter
+from .picking import Picks
 from .storage.reading import read_groups, read_history, require_history, scored_by_another
 
 Mask = NDArray[np.bool_]
@@ -65,22 +68,33 @@ class StoredBuffer:
         self._tried = self._history.attempts > 0
 
     def stats(self) -> Stats:
-        means = self._history.mean[self._tried]
-        ids = problem_ids(self.dataset).combine_chunks()
+        return self._stats(np.ones(len(self.dataset), np.bool_))
+
+    def stats_by(self, name: str) -> dict[str, Stats]:
+        """For each class of a column."""
+        classes = classify(values_of(self.dataset, name))
+        return {each: self._stats(classes.codes == code) for code, each in enumerate(classes.names)}
+
+    @cached_property
+    def _held_rows(self) -> list[int]:
+        return [row for row, _ in read_groups(self.dataset, problem_ids(self.dataset).combine_chunks())]
+
+    def _stats(self, among: Mask) -> Stats:
+        means, pools = self._history.mean[self._tried & among], self._pools[among]
         return Stats(
-            problems=len(self.dataset),
-            never_tried=len(self.dataset) - len(means),
-            solved=int(self._solved(Filter()).sum()),
-            attempts=int(self._history.attempts.sum()),
-            held_groups=sum(1 for _ in read_groups(self.dataset, ids)),
+            problems=len(pools),
+            never_tried=len(pools) - len(means),
+            solved=int(self._solved(Filter())[among].sum()),
+            attempts=int(self._history.attempts[among].sum()),
+            held_groups=int(among[self._held_rows].sum()),
             reward_mean=float(means.mean()) if len(means) else None,
-            pools={name: int((self._pools == pool).sum()) for pool, name in enumerate(DIFFICULTIES)},
+            pools={name: int((pools == pool).sum()) for pool, name in enumerate(DIFFICULTIES)},
             histogram=_histogram(means),
         )
 
-    def select(self, conditions: Filter) -> Selection:
+    def select(self, conditions: Filter, picks: Picks | None = None) -> Selection:
         kept, dropped = np.ones(len(self.dataset), np.bool_), {}
-        for flag, failing in self._failures(conditions):
+        for flag, failing in chain(self._failures(conditions), picks.failures(self.dataset) if picks else ()):
             dropped[flag] = int((kept & failing).sum())
             kept &= ~failing
         return Selection(np.flatnonzero(kept), dropped)

@@ -23,14 +23,15 @@ COMMANDS = {
     "problems": "Show the problems that a data file holds.",
     "check": "Say what a run would do: its prompt, fast paths, precision and memory.",
     "eval": "Measure a model, a checkpoint or an endpoint on held-out problems.",
-    "buffer": "Inspect and filter a saved buffer: stats, show, filter.",
+    "buffer": "Inspect and filter a saved buffer: stats, show, audit, filter.",
+    "regrade": "Score a run's saved rollouts with another reward, without the model.",
     "stage": "Start a new run from an earlier one's weights and filtered buffer.",
     "ckpt": "Work with checkpoints: list, verify, export.",
     "report": "Write one HTML page of curves, evaluations and rollouts.",
     "serve": "Run the OpenAI-compatible server on its own.",
 }
 # These read the flags of a config table themselves, from the words that typer leaves.
-_TAKE_CONFIG_FLAGS = ("train", "check", "eval", "stage", "serve")
+_TAKE_CONFIG_FLAGS = ("train", "check", "eval", "regrade", "stage", "serve")
 _ANSWER_AT_ONCE = frozenset({"--help", "--dry-run", "--complete"})
 
 

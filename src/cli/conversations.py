@@ -1,7 +1,7 @@
-"""An agent's conversation, as the report and `rl buffer show` display it."""
+"""Rows, completions and an agent's conversation, as the report and the commands display them."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..core.records import Branch, Message
 
 _BRANCHES = TypeAdapter(tuple[Branch, ...])
+_LONGEST_EXCERPT = 400
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,20 @@ class Line:
     kind: Literal["branch", "given", "sampled", "reasoning"]
     label: str
     text: str = ""
+
+
+def excerpt(text: str, indent: int) -> str:
+    """Its two ends, since the answer is at the last. Later lines are indented, to pass for nothing else."""
+    half = _LONGEST_EXCERPT // 2
+    cut = text if len(text) <= _LONGEST_EXCERPT else f"{text[:half]} [...] {text[-half:]}"
+    return cut.replace("\n", "\n" + " " * indent)
+
+
+def describe_cells(row: Mapping[str, Any], indent: int) -> Iterator[str]:
+    for name, value in row.items():
+        if value is not None:
+            text = json.dumps(value, ensure_ascii=False, default=str)
+            yield f"{' ' * indent}{name}: {text if len(text) <= 100 else text[:97] + '...'}"
 
 
 def read_branches(logged: Any) -> Sequence[Branch]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
     from ..buffers.filtering import StoredBuffer
+    from ..buffers.picking import Picks
     from ..run.config import RunConfig
 
 
@@ -36,7 +37,13 @@ class Filtered:
 
 
 def filter_buffer(
-    path: str, out: Path, conditions: Filter, *, trust_code: bool, graders: Collection[int] = ()
+    path: str,
+    out: Path,
+    conditions: Filter,
+    *,
+    trust_code: bool,
+    graders: Collection[int] = (),
+    picks: Picks | None = None,
 ) -> Filtered:
     """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
     from ..buffers.storage.export import check_destination, write_rows
@@ -47,7 +54,7 @@ def filter_buffer(
     source = checkpoint or Path(path).expanduser()
     if out.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{out} lies inside {source}, which is never changed. Name another place.")
-    selection = buffer.select(conditions)
+    selection = buffer.select(conditions, picks)
     if not len(selection.rows):
         raise UserError(f"No problem is left ({_causes(selection.dropped)}), so nothing was written.")
     kept = buffer.dataset.select(selection.rows, keep_in_memory=True, new_fingerprint="filtered")

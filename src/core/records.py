@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
@@ -125,6 +125,14 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True)
+class Reading:
+    """A rollout's last turn, as the model's chat format took it apart for the grader."""
+
+    reasoning: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
 class Rollout:
     """One finished attempt. It has either a finite `reward` or an `error`, never both."""
 
@@ -143,10 +151,26 @@ class Rollout:
     environment: str | None = None
     branches: tuple[Branch, ...] = ()
     """What an agent and the model said. `completion` is then the answer that was graded."""
+    messages: tuple[Message, ...] = ()
+    """All that follows the opening, if that is more than one turn. `completion` then joins them."""
+    reading: Reading | None = None
+    """Only where `<think>` tags in the last turn's text would not give the same."""
+    reason: str = ""
+    """What the grader said of it."""
 
     @property
     def sampled_tokens(self) -> int:
         return sum(sum(trace.trainable) for trace in self.traces)
+
+
+def conversation_of(rollout: Rollout) -> dict[str, Any]:
+    """As JSON, whatever it holds of what was said besides `completion`."""
+    parts = {
+        "branches": [asdict(branch) for branch in rollout.branches],
+        "messages": list(rollout.messages),
+        "reading": rollout.reading and asdict(rollout.reading),
+    }
+    return {name: part for name, part in parts.items() if part}
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,3 +221,5 @@ class Score:
 
     reward: float
     parts: Mapping[str, float] = field(default_factory=dict)
+    reason: str = field(default="", compare=False)
+    """Why, in words. It is logged with the rollout."""

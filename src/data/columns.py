@@ -197,6 +197,12 @@ def locate(names: tuple[str, ...], columns: Columns) -> Places:
     return places
 
 
+def find_column(wanted: str, names: tuple[str, ...]) -> Place:
+    if place := _find(wanted, names):
+        return place
+    raise _missing("", wanted, names)
+
+
 def _field(wanted: str, names: tuple[str, ...]) -> Place:
     if place := _find(wanted, names):
         return place

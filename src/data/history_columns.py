@@ -1,5 +1,6 @@
 """Which of a dataset's columns are a buffer's history, and which are the user's own."""
 
+import re
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -11,7 +12,9 @@ from .arrow import is_list, is_text
 JSON_COLUMNS = ("metadata", "rollouts")
 TYPED_COLUMNS = ("attempts", "reward_mean", "reward_recent")
 GRADER_COLUMN = "reward_grader"
-RESERVED_COLUMNS = ("problem_id", *JSON_COLUMNS, *TYPED_COLUMNS, GRADER_COLUMN)
+BEST_COLUMN = "best_rollout"
+BEST_START = r'^\{"reward": (?P<reward>-?\d+(?:\.\d+)?(?:e[-+]\d+)?), "finish_reason": "(?P<ending>\w+)"'
+RESERVED_COLUMNS = ("problem_id", *JSON_COLUMNS, *TYPED_COLUMNS, GRADER_COLUMN, BEST_COLUMN)
 TRAINED_KEY = "trained"
 """Marks a group in `rollouts` that is kept for replay, and so is not waiting to be trained."""
 
@@ -20,6 +23,8 @@ def history_columns(dataset: Dataset) -> tuple[str, ...]:
     """The columns that hold history. A name alone proves nothing: many datasets have a `metadata`."""
     names = set(dataset.column_names)
     typed = (*TYPED_COLUMNS, *names & {GRADER_COLUMN}) if names.issuperset(TYPED_COLUMNS) else ()
+    if typed and BEST_COLUMN in names and _holds_rollouts(dataset.data.table.column(BEST_COLUMN)):
+        typed = (*typed, BEST_COLUMN)
     if typed or (names.issuperset(JSON_COLUMNS) and _lists_groups(dataset.data.table.column("rollouts"))):
         return (*(name for name in JSON_COLUMNS if name in names), *typed)
     return ()
@@ -48,6 +53,14 @@ def stored_names(names: Iterable[str]) -> list[str]:
                 name = f"user_{name}"
             stored[position] = name
     return stored
+
+
+def _holds_rollouts(cells: pa.ChunkedArray) -> bool:
+    """In a buffer of an earlier release, a column of this name is the user's."""
+    if not is_text(cells.type):
+        return bool(pa.types.is_null(cells.type))
+    first = pc.index(pc.greater(pc.binary_length(cells), 0), True).as_py()
+    return first < 0 or bool(re.match(BEST_START, cells[first].as_py()))
 
 
 def _lists_groups(cells: pa.ChunkedArray) -> bool:

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from ..core.concurrency import map_bounded
 from ..core.disk import writing
 from ..core.errors import UserError
-from ..core.records import Group, Origin, Problem, RolloutRequest
+from ..core.records import Group, Origin, Problem, RolloutRequest, conversation_of
 from ..core.seeds import derive_seed
+from ..data.breakdown import classify, values_of
 from ..data.history_columns import history_columns
 from ..data.holdout import places
+from ..data.ids import problem_ids
 from ..data.mixing import local_ids
 from ..data.problems import Catalog, ProblemSet
 from .config import EvalConfig
@@ -32,16 +34,33 @@ class Evaluation:
     groups: tuple[Group, ...]
     """One for each problem."""
     metrics: dict[str, float]
+    classes: tuple[str, ...] = ()
+    """Each as `COLUMN/VALUE`, with metrics of its own."""
+
+    def broken_down(self, classes: Mapping[str, set[str]], pass_threshold: float) -> "Evaluation":
+        """`classes` has the ids of each one's problems."""
+        parts = {name: [g for g in self.groups if g.problem_id in ids] for name, ids in classes.items()}
+        parts = {name: groups for name, groups in parts.items() if groups}
+        metrics = {
+            f"eval/by/{name}/{key}": value
+            for name, groups in parts.items()
+            for key, value in measure(groups, pass_threshold).items()
+        }
+        return replace(self, metrics=self.metrics | metrics, classes=tuple(parts))
 
     @property
     def reward(self) -> float | None:
         return self.metrics.get("eval/reward/mean")
 
     def summary(self) -> str:
-        """One line, and one more for each of several environments."""
+        """One line, and one more for each of several environments or classes."""
         names = _environments(self.groups)
         lines = [self._line("eval/", with_scores=not names)]
         lines += [f"  {name}: {self._line(_prefix(name), with_scores=True)}" for name in names]
+        for name in self.classes:
+            lines.append(
+                f"  {name.replace('/', ' ', 1)}: {self._line(f'eval/by/{name}/', with_scores=False)}"
+            )
         return "\n".join(lines)
 
     def _line(self, prefix: str, *, with_scores: bool) -> str:
@@ -149,11 +168,23 @@ class Evaluator:
                         "finish_reason": rollout.finish_reason,
                         "error": rollout.error and f"{rollout.error.kind}: {rollout.error.message}",
                         "policy_version": rollout.origin.policy_version,
+                        "tokens": rollout.sampled_tokens or None,
+                        **({"reason": rollout.reason} if rollout.reason else {}),
+                        **conversation_of(rollout),
                     }
-                    if rollout.branches:
-                        row["branches"] = [asdict(branch) for branch in rollout.branches]
                     file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
         partial.replace(path)
+
+
+def classes_of(problems: ProblemSet, columns: Sequence[str]) -> dict[str, set[str]]:
+    """The ids of the problems in each class of each column."""
+    ids = problem_ids(problems.dataset)
+    by_column = {column: classify(values_of(problems.dataset, column)) for column in columns}
+    return {
+        f"{column}/{name}": set(ids.filter(classes.codes == code).to_pylist())
+        for column, classes in by_column.items()
+        for code, name in enumerate(classes.names)
+    }
 
 
 def require_held_out(config: EvalConfig, task: Task) -> ProblemSet:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -123,13 +123,13 @@ async def _sample_by_problem(
     return [rollouts[position] for position in range(len(requests))]
 
 
-def find_tokenizer(name: str) -> ChatTokenizer:
+def find_tokenizer(name: str, template_kwargs: Mapping[str, Any] | None = None) -> ChatTokenizer:
     from huggingface_hub import snapshot_download
 
     if (folder := Path(name).expanduser()).is_dir():
-        return load_tokenizer(folder)
+        return load_tokenizer(folder, template_kwargs)
     try:
         folder = Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES))
     except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
         raise UserError(f"The tokenizer {name} is no folder, and the hub did not give it: {error}") from error
-    return ChatTokenizer.load(folder)
+    return ChatTokenizer.load(folder, template_kwargs)

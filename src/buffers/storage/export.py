@@ -14,6 +14,7 @@ from huggingface_hub import HfApi
 from ...core.errors import RunError, UserError
 from ...core.records import Group
 from ...data.problems import Catalog, ProblemSet
+from ..best import BestRollouts
 from ..history import History
 from .writing import ExportedRows, buffer_rows, number_column, write_folder
 
@@ -21,14 +22,16 @@ _OTHER_FORMATS = (".csv", ".tsv", ".json", ".ndjson", ".arrow", ".txt", ".xlsx",
 
 
 def write_history(problems: ProblemSet, groups: Iterable[Group], out: Path) -> None:
-    """Write an evaluation's results as a buffer dataset, which can be filtered or start a run."""
+    """Write scored groups as a buffer dataset, which can be filtered or start a run."""
     catalog = Catalog(problems)
-    history = History.blank(len(catalog))
+    history, best = History.blank(len(catalog)), BestRollouts.blank(len(catalog))
     for group in groups:
         if (reward := group.mean_reward) is not None:
-            history.record(catalog.index.row(group.problem_id), reward)
+            row = catalog.index.row(group.problem_id)
+            history.record(row, reward)
+            best.record(row, group)
     metadata = number_column("reward", history.latest())
-    rows, _ = buffer_rows(catalog, history, metadata, [])
+    rows, _ = buffer_rows(catalog, history, metadata, [], best=best)
     write_rows(rows, out)
 
 

@@ -16,8 +16,9 @@ from datasets import Dataset, Features
 
 from ...core.records import Group
 from ...data.arrow import BATCH_ROWS, column, is_text, windows
-from ...data.history_columns import GRADER_COLUMN, TRAINED_KEY, stored_names
+from ...data.history_columns import BEST_COLUMN, GRADER_COLUMN, TRAINED_KEY, stored_names
 from ...data.problems import Catalog
+from ..best import BestRollouts
 from ..history import Floats, History
 
 _DATA_FILE = "data-00000-of-00001.arrow"
@@ -30,7 +31,7 @@ class ExportedRows:
     dataset: Dataset
     names: Mapping[str, str]
     """From each column to take to the name that it gets."""
-    added: Mapping[str, pa.Array] = field(default_factory=dict)
+    added: Mapping[str, pa.Array | BestRollouts] = field(default_factory=dict)
 
     @classmethod
     def whole(cls, dataset: Dataset) -> Self:
@@ -44,13 +45,13 @@ class ExportedRows:
     def batches(self) -> Iterator[pa.RecordBatch]:
         schema, done = self.features.arrow_schema, 0
         for window in windows(self.dataset, list(self.names) or self.dataset.column_names):
-            arrays = [window.column(name) for name in self.names]
-            arrays += [array.slice(done, len(window)) for array in self.added.values()]
-            whole = pa.RecordBatch.from_arrays(arrays, schema=schema)
-            # A slice would carry its neighbours' bytes into the file as padding; `take` copies cleanly.
-            for start in range(0, len(whole), BATCH_ROWS):
-                yield whole.take(np.arange(start, min(start + BATCH_ROWS, len(whole))))
-            done += len(window)
+            for start in range(0, len(window), BATCH_ROWS):
+                part = window.slice(start, BATCH_ROWS)
+                arrays = [part.column(name) for name in self.names]
+                arrays += [array.slice(done, len(part)) for array in self.added.values()]
+                # A slice would carry its neighbours' bytes into the file as padding; `take` copies cleanly.
+                yield pa.RecordBatch.from_arrays(arrays, schema=schema).take(np.arange(len(part)))
+                done += len(part)
 
 
 def buffer_rows(
@@ -59,6 +60,7 @@ def buffer_rows(
     metadata: pa.Array,
     held: Iterable[tuple[int, Group]],
     past: Iterable[tuple[int, Group]] = (),
+    best: BestRollouts | None = None,
 ) -> tuple[ExportedRows, dict[str, str]]:
     """A buffer as a dataset, and the user's name for each of its columns that is the user's."""
     dataset, user_names, ids, graders = catalog.dataset, catalog.user_names, catalog.ids, catalog.graders()
@@ -72,6 +74,7 @@ def buffer_rows(
     added |= history.columns()
     if graders.any():
         added[GRADER_COLUMN] = pa.array(graders, mask=(history.attempts == 0) | (graders == 0))
+    added[BEST_COLUMN] = best or BestRollouts.blank(len(ids))
     restored = {stored.get(old, name): name for old, name in user_names.items()}
     return ExportedRows(dataset, stored, added), restored
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from ...core.errors import RunError
-from ..options import TrustCode
+from ..options import By, TrustCode
 from ..terminal import show
 
 
@@ -28,6 +28,7 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(help="Write the problems and their rewards as a buffer dataset.")
     ] = None,
+    by: By = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as JSON.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -45,7 +46,7 @@ def evaluate(
 
     from .run import Outputs, run_evaluation
 
-    evaluation = run_evaluation(settings, split, Outputs(samples, out))
+    evaluation = run_evaluation(settings, split, Outputs(samples, out), by or ())
     if as_json:
         sys.stdout.write(json.dumps(evaluation.metrics) + "\n")
     else:

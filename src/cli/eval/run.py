@@ -5,7 +5,7 @@ import datetime
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ from ...orchestrator.clients.connection import open_client
 from ...orchestrator.clients.endpoint import Endpoint, served_model
 from ...orchestrator.config import EvalConfig
 from ...orchestrator.environments.task import Task, load_task
-from ...orchestrator.evaluation import Evaluation, Evaluator
+from ...orchestrator.evaluation import Evaluation, Evaluator, classes_of
 from ...orchestrator.rollouts.checks import refuse_unembedded_tokens
 from ...orchestrator.rollouts.dialogue import ChatDialogue
 from ...orchestrator.rollouts.sampler import RoutedSampler, Sampler
@@ -60,7 +60,9 @@ class Outputs:
                 raise UserError(f"Cannot write {path}: {folder} is not a folder that can be written to.")
 
 
-def run_evaluation(settings: EvalSettings, split: Split | None, outputs: Outputs) -> Evaluation:
+def run_evaluation(
+    settings: EvalSettings, split: Split | None, outputs: Outputs, by: Sequence[str] = ()
+) -> Evaluation:
     outputs.check()
     orchestrator = settings.config.orchestrator
     if not orchestrator.has_reward:
@@ -76,10 +78,11 @@ def run_evaluation(settings: EvalSettings, split: Split | None, outputs: Outputs
                 "No problem is held out. Pass --split train, or set --eval.holdout as the run did."
             )
         which = split if task.held_out is not None else "all"
+        classes = classes_of(problems, by) if by else {}
         evaluation = asyncio.run(_evaluate(settings, task, problems, which, outputs.samples))
         if outputs.buffer is not None and evaluation.reward is not None:
             write_history(problems, evaluation.groups, outputs.buffer)
-        return evaluation
+        return evaluation.broken_down(classes, (orchestrator.eval or EvalConfig()).pass_threshold)
 
 
 async def _evaluate(

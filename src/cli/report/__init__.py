@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..options import TrustCode
+from ..options import By, TrustCode
 from ..terminal import show
 
 
@@ -18,10 +18,12 @@ def report(
         "report.html"
     ),
     trust_code: TrustCode = False,
+    by: By = None,
 ) -> None:
     """Write one self-contained HTML page with the runs' curves, evaluations, config and rollouts."""
     from ...run.trust.gate import Gate
     from .page import write_report
 
-    write_report([Gate.open(run.expanduser(), trust_code=trust_code).root for run in runs], out.expanduser())
+    folders = [Gate.open(run.expanduser(), trust_code=trust_code).root for run in runs]
+    write_report(folders, out.expanduser(), by or (), trust_code=trust_code)
     show(f"Wrote {out}.")

@@ -47,7 +47,7 @@ class Run:
 
 
 def contents(folders: Sequence[Path]) -> Json:
-    runs = _open(folders)
+    runs = open_runs(folders)
     return {
         "runs": [_describe(run, len(runs)) for run in runs],
         "comparisons": list(_comparisons(runs)),
@@ -56,7 +56,7 @@ def contents(folders: Sequence[Path]) -> Json:
     }
 
 
-def _open(folders: Sequence[Path]) -> list[Run]:
+def open_runs(folders: Sequence[Path]) -> list[Run]:
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Name a run's --output-dir.")

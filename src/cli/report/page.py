@@ -12,14 +12,21 @@ from plotly.offline import get_plotlyjs
 
 from ...core.disk import replace_file
 from ...core.errors import UserError
-from .contents import contents
+from .contents import contents, open_runs
 
 _MARK = b'<meta name="generator" content="rl report">'
 
 
-def write_report(runs: Sequence[Path], out: Path) -> None:
+def write_report(
+    runs: Sequence[Path], out: Path, by: Sequence[str] = (), *, trust_code: bool = False
+) -> None:
     _check_destination(out)
-    page = _page(contents(runs))
+    data = contents(runs) | {"breakdowns": []}
+    if by:  # Only these need `datasets`, which is slow to import.
+        from .breakdown import breakdowns
+
+        data["breakdowns"] = breakdowns(open_runs(runs), by, trust_code=trust_code)
+    page = _page(data)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         replace_file(out, page)

@@ -2,7 +2,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const { runs, comparisons, whyNoComparison, parts } = JSON.parse(byId("data").textContent);
+const { runs, comparisons, whyNoComparison, parts, breakdowns } = JSON.parse(byId("data").textContent);
 const COLOURS = ["#2f7ed8", "#e8801a", "#1aa37a", "#c9518f", "#8465d6", "#a89218", "#2aa9c4", "#7f8a98"];
 const POOLS = { easy: "#1aa37a", normal: "#7f8a98", hard: "#d5574b" };
 const MAIN_CHARTS = {
@@ -184,6 +184,28 @@ function showEvaluations() {
   );
 }
 
+function showBreakdown({ run, column, steps, classes }) {
+  classes.forEach((each, index) => {
+    const hue = Math.round((360 * index) / classes.length);
+    each.colour = classes.length <= COLOURS.length ? COLOURS[index] : `hsl(${hue}, 60%, 50%)`;
+  });
+  const charts = element("div", { className: "charts" });
+  for (const [key, caption] of Object.entries({ trained: "Reward of all that was sampled", heldOut: "Held-out reward" })) {
+    const lines = classes.map((each) => ({ ...each[key], name: plain(each.name), line: { color: each.colour, width: 1.6 } }));
+    if (lines.some((line) => line.x.length)) addChart(charts, [`${caption}, by ${column}`], lines, []);
+  }
+  const rows = classes.map(({ change, ...each }) => [
+    tag(each),
+    change ? `${fixed(change.before)} → ${fixed(change.after)}` : "–",
+    change?.interval ? change.interval.map(signed).join(" to ") : "–",
+    change ? count(change.problems) : "–",
+    change ? span(change.verdict, change.verdict) : "–",
+  ]);
+  const heldOut = steps.length ? `Held out, from step ${steps[0]} to ${steps[1]}` : "Held out";
+  const figures = table([column, heldOut, "95% interval", "Problems", "Verdict"], rows);
+  byId("rollouts").before(element("section", { className: "breakdown" }, element("h2", {}, `${run}, by ${column}`), charts, figures));
+}
+
 // Rollouts
 
 const groups = runs.flatMap((run) =>
@@ -298,5 +320,6 @@ showRuns();
 showCurves();
 showPools();
 showEvaluations();
+breakdowns.forEach(showBreakdown);
 showRollouts();
 showConfig();

@@ -1,4 +1,4 @@
-"""Finding the examples: an environment's answers, a table of samples, or a run's rollout logs."""
+"""Finding the examples: an environment's answers, a table of samples, a buffer, or a run's rollout logs."""
 
 import json
 import logging
@@ -6,23 +6,28 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from datasets import Dataset
 
 from ...core.errors import UserError
 from ...core.records import Message, Problem
 from ...core.text import read_text
 from ...data.chats import as_messages, final_answer_of, is_message
 from ...data.columns import ChatProblem, Columns, read_problem
+from ...data.history_columns import BEST_COLUMN, history_columns, user_columns
+from ...data.ids import problem_ids
+from ...data.mixing import own_columns
 from ...data.notices import give_prompt_notices
 from ...data.problems import Catalog
 from ...data.tables import read_table
 from ...data.tables.names import fold_name
 from ..config import OfflineConfig
-from ..environments.base import Environment
-from ..environments.players import Player
+from ..environments.players import has_turns
 from ..environments.task import Task
 from .batch import REPLAYED
 from .run_log import ROLLOUTS
@@ -59,10 +64,46 @@ class ExampleReader:
         if config is None:
             return self._answers()
         logs = rollout_logs(Path(config.data).expanduser())
-        rows = log_rows(logs) if logs else table_rows(config.data, self._columns)
-        examples = self._samples(rows, config, bool(logs))
-        # Imitating every rollout of a run would teach its mistakes too.
-        return self._best_of_each(examples) if logs and not self._needs_rewards else examples
+        if logs:
+            examples = self._samples(log_rows(logs), config, True)
+            # Imitating every rollout of a run would teach its mistakes too.
+            return examples if self._needs_rewards else self._best_of_each(examples)
+        table = read_table(config.data, has_flags=False)
+        if BEST_COLUMN in history_columns(table) and not self._has_completions(table):
+            return self._samples(self._best_rows(table, config), config, True)
+        return self._samples(table_rows(config.data, self._columns, table), config, False)
+
+    def _has_completions(self, buffer: Dataset) -> bool:
+        """Whether the user's own columns give them, which then win over the best rollouts."""
+        names, first = own_columns(buffer), buffer[0]
+        with suppress(UserError):
+            if _chat(read_problem("1", {name: first[at] for at, name in names.items()}, self._columns)):
+                return True
+        return "completion" in map(fold_name, names.values())
+
+    def _best_rows(self, buffer: Dataset, config: OfflineConfig) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        """Each problem's best rollout, as a log would have it."""
+        names, rewards = user_columns(buffer), set()
+        for number, (problem_id, row) in enumerate(zip(problem_ids(buffer), buffer, strict=True), 1):
+            where = f"{config.data}, data row {number}"
+            if not row[BEST_COLUMN]:
+                self.left_out["without a best rollout"] += 1
+                continue
+            try:
+                best = dict(json.loads(row[BEST_COLUMN]))
+                problem = self._task.train.read(problem_id.as_py(), {n: row[at] for at, n in names.items()})
+            except (ValueError, TypeError):
+                raise UserError(f"{where}: {BEST_COLUMN} is not a JSON object.") from None
+            except UserError as error:
+                raise UserError(f"{where}: {error} Give the environment of the run that wrote it.") from None
+            rewards.add(_reward(best.get("reward"), where) or 0.0)
+            yield where, best | {"problem_id": problem.id, "prompt": problem.prompt}
+        if len(rewards) > 1 and config.min_reward is None and not self._needs_rewards:
+            logger.warning(
+                "The best rollouts have rewards from %g to %g, and all are imitated. "
+                "To leave out the failures, set --orchestrator.offline.min-reward.",
+                *(min(rewards), max(rewards)),
+            )
 
     def _answers(self) -> Iterator[Example]:
         several = 0
@@ -96,6 +137,8 @@ class ExampleReader:
                     "from its conversation, write that as a row with messages and tools."
                 )
             reward = _reward(_cell(row, "reward", where), where) if needs_reward else None
+            # In a table, that name is for the whole chat.
+            turns, row = (row.get("messages"), {**row, "messages": None}) if is_log else (None, row)
             try:
                 written = read_problem(str(row.get("problem_id") or number), row, self._columns)
             except UserError as error:
@@ -109,24 +152,26 @@ class ExampleReader:
                 self.left_out["held out for evaluation"] += 1
             elif known is None and is_log:
                 raise UserError(
-                    f"{where}: problem {written.id} is not one of this run's environment. Rollout logs lack "
-                    "the environment's instructions, so give the environment of the run that wrote them."
+                    f"{where}: problem {written.id} is not one of this run's environment. Saved rollouts "
+                    "lack the environment's instructions, so give that of the run that wrote them."
                 )
             else:
                 problem, completion = _split(known or written, _chat(written), row, where)
-                if is_log and known and isinstance(completion, str) and self._has_turns(known):
-                    completion = _turns(completion)
+                if turns:
+                    completion = as_completion(turns, where)
+                elif (
+                    is_log
+                    and known
+                    and isinstance(completion, str)
+                    and has_turns(self._task.environment(known))
+                ):
+                    completion = turns_in(completion)
                 is_cut_off = row.get("finish_reason") == "length"
                 yield Example(problem, known is not None, completion, reward, is_cut_off, is_log)
 
     def _matching(self, catalog: Catalog | None, written: Problem) -> Problem | None:
         found = None if catalog is None else self._find(catalog, written.id)
         return found if found is not None and found.prompt == written.prompt else None
-
-    def _has_turns(self, problem: Problem) -> bool:
-        environment = self._task.environment(problem)
-        responds = type(environment).respond is not Environment.respond
-        return responds or bool(environment.tools) or isinstance(environment, Player)
 
     def _best_of_each(self, examples: Iterable[Example]) -> list[Example]:
         """Of equals the latest, which the most trained policy wrote."""
@@ -178,8 +223,10 @@ def log_rows(files: Iterable[Path]) -> Iterator[tuple[str, Mapping[str, Any]]]:
                 yield f"{file}, line {number}", row
 
 
-def table_rows(name: str, columns: Columns) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    table = read_table(name, has_flags=False)
+def table_rows(
+    name: str, columns: Columns, table: Dataset | None = None
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    table = read_table(name, has_flags=False) if table is None else table
     for number, row in enumerate(table, 1):
         yield f"{name}, data row {number}", row
     if len(table):
@@ -251,7 +298,7 @@ def as_completion(value: Any, where: str) -> str | list[Message]:
     )
 
 
-def _turns(transcript: str) -> list[Message]:
-    """The messages of an episode, from the one text that a log holds of it."""
+def turns_in(transcript: str) -> list[Message]:
+    """The messages of an episode, from the one text that an earlier release's log holds of it."""
     parts = ["assistant", *_LATER_TURN.split(transcript)]
     return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]

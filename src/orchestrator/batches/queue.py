@@ -5,7 +5,7 @@ import json
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -20,7 +20,7 @@ from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from ..config import OrchestratorConfig
 from ..rollouts.sampler import RolloutSampler
 from .advantages import AdvantageFunction
-from .batch import Batch, make_batch
+from .batch import Batch, Entry, make_batch
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class BatchQueue:
         )
 
     def restore(self, slot: Slot) -> None:
-        saved = TypeAdapter(_Saved).validate_python(json.loads(read_json_snapshot(slot)))
+        saved = _read_saved(slot)
         self.draws, self.batches, self._filling = saved.draws, list(saved.batches), saved.filling
 
     def _pending_problems(self) -> dict[Draw, Problem]:
@@ -192,6 +192,24 @@ class BatchQueue:
             metrics["reward/sampled_mean"] = fmean(filling.rewards)
         self.batches.append(replace(batch, metrics=metrics))
         self._filling = Filling()
+
+
+def _read_saved(slot: Slot) -> _Saved:
+    return TypeAdapter(_Saved).validate_python(json.loads(read_json_snapshot(slot)))
+
+
+def waiting_entries(slot: Slot, next_step: int, held: Iterable[Group]) -> dict[int, list[Entry]]:
+    """By step, the scored rollouts in a checkpoint that no step had logged yet. `held` are its buffer's."""
+    saved = _read_saved(slot)
+    entries = {batch.step: list(batch.entries) for batch in saved.batches}
+    released = saved.filling.released.fresh if saved.filling.released else []
+    groups = sorted([*held, *released, *(drop.group for drop in saved.filling.dropped)], key=lambda g: g.draw)
+    entries[max(entries, default=next_step - 1) + 1] = [
+        Entry(group.draw, rollout, None, rollout.error.kind if rollout.error else "held")
+        for group in groups
+        for rollout in group.rollouts
+    ]
+    return entries
 
 
 def _describe(dropped: tuple[Dropped, ...]) -> str:

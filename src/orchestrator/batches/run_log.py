@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.disk import replace_file, sync, writing
+from ...core.records import conversation_of
 from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from .batch import Batch, Entry
 
@@ -35,7 +36,7 @@ class RunLog:
         """The file's last row, while no checkpoint relies on it."""
 
     def write_step(self, batch: Batch, row: Mapping[str, float]) -> None:
-        rollouts = "".join(_line(_rollout_row(entry)) for entry in batch.entries)
+        rollouts = "".join(_line(rollout_row(entry)) for entry in batch.entries)
         self._unwritten = _StepRecord(batch.step, dict(row), rollouts)
         self._write_rollouts(batch.step, rollouts)
         with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
@@ -131,13 +132,14 @@ def _line(row: Mapping[str, Any]) -> str:
     return json.dumps(valid, default=str) + "\n"
 
 
-def _rollout_row(entry: Entry) -> dict[str, Any]:
+def rollout_row(entry: Entry) -> dict[str, Any]:
     rollout = entry.rollout
     optional = {
         "environment": rollout.environment,
         "length_penalty": entry.length_penalty,
         "scores": dict(rollout.scores),
-        "branches": [asdict(branch) for branch in rollout.branches],
+        "reason": rollout.reason,
+        **conversation_of(rollout),
         "error": rollout.error and rollout.error.message,
     }
     return {

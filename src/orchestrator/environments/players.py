@@ -26,6 +26,12 @@ def player_for(environment: Environment) -> Player:
     return environment if isinstance(environment, Player) else TurnByTurn(environment)
 
 
+def has_turns(environment: Environment) -> bool:
+    """Whether it may answer the model."""
+    responds = type(environment).respond is not Environment.respond
+    return responds or bool(environment.tools) or isinstance(environment, Player)
+
+
 class TurnByTurn:
     def __init__(self, environment: Environment) -> None:
         if not isinstance(environment.max_turns, int) or environment.max_turns < 1:

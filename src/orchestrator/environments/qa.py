@@ -67,7 +67,7 @@ class QAEnvironment(Environment):
     async def score_group(self, episodes: Sequence[Episode]) -> list[Score | GraderError]:
         if not self._args.reward:
             return [Score(0.0)] * len(episodes)
-        return await self._rubric.score([_attempt(episode) for episode in episodes])
+        return await self._rubric.score([attempt_of(episode) for episode in episodes])
 
     @property
     def scores_groups(self) -> bool:
@@ -107,7 +107,7 @@ def table_of(args: QAArgs, name: str, split: str | None, subset: str | None) -> 
     return read_table(name, split, subset=subset, encoding=args.encoding, delimiter=args.delimiter)
 
 
-def _attempt(episode: Episode) -> Attempt:
+def attempt_of(episode: Episode) -> Attempt:
     problem = episode.problem
     return Attempt(
         prompt=problem.prompt,

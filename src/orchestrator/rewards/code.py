@@ -19,20 +19,23 @@ class CodeGrader:
     def __init__(self, limits: Limits) -> None:
         self._sandbox = Sandbox(limits, _OPT_OUT)
 
-    def grade(self, /, completion: str, prompt: Any, info: Any, answer: Any, **row: Any) -> dict[str, float]:
+    def grade(self, /, completion: str, prompt: Any, info: Any, answer: Any, **row: Any) -> dict[str, Any]:
         tests = read_tests(row | {"prompt": prompt}, info, answer)
         program = find_program(
             after_thinking(completion), tests.tests.names if isinstance(tests, Calls) else ()
         )
         if not program.strip():
-            return {"reward": 0.0, "timed_out": 0.0}
+            return {"reward": 0.0, "timed_out": 0.0, "reason": "The reply holds no program."}
         try:
             with self._sandbox.session() as session:
                 run = _run_calls if isinstance(tests, Calls) else _run_pairs
                 passed, last = run(session, program, tests)  # type: ignore[arg-type]
         except SandboxFailed as error:
             raise UserError(str(error)) from error
-        return {"reward": float(passed), "timed_out": float(last.ending == "time")}
+        # Not what it printed, which may differ from run to run.
+        ending = "failed a test" if last.ending == "exited" else f"was stopped by the limit on {last.ending}"
+        reason = "" if passed else f"The program {ending}."
+        return {"reward": float(passed), "timed_out": float(last.ending == "time"), "reason": reason}
 
 
 def _run_calls(session: Session, program: str, calls: Calls) -> tuple[bool, Outcome]:

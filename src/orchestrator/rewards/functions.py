@@ -205,6 +205,13 @@ def read_scores(result: Any, name: str, total_key: str) -> dict[str, float]:
     return {name: checked_score(result[total_key], f"{name}/{total_key}")} | logged
 
 
+def reason_in(result: Any) -> str:
+    """The texts in a grader's dict: its `reason`, and any other after its key."""
+    entries = result.items() if isinstance(result, Mapping) else ()
+    texts = ((key, value) for key, value in entries if isinstance(value, str) and value)
+    return "\n".join(value if key == "reason" else f"{key}: {value}" for key, value in texts)
+
+
 def checked_score(value: Any, name: str) -> float:
     if not _is_a_score(value):
         raise GraderError(

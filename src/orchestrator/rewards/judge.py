@@ -44,7 +44,7 @@ class Judge:
             waits=False,
         )
 
-    async def grade(self, prompt: Any, completion: str, answer: Any) -> float:
+    async def grade(self, prompt: Any, completion: str, answer: Any) -> dict[str, float | str]:
         case = {"prompt": prompt, "response": after_thinking(completion)}
         if answer is not None:
             case["reference_answer"] = answer
@@ -69,4 +69,4 @@ class Judge:
         score = _SCORE.search(text)
         if not score or float(score[1]) > 10:
             raise RuntimeError(f"The judge's reply does not end in a score from 0 to 10: {text[-200:]!r}")
-        return float(score[1]) / 10
+        return {"reward": float(score[1]) / 10, "reason": after_thinking(text[: score.start()]).strip()}

@@ -1,6 +1,7 @@
 """The `number` grader. It runs on the event loop, so every pattern here takes linear time."""
 
 import re
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -66,6 +67,11 @@ def final_number(text: str) -> Fraction | None:
     """The one number of the marked answer, or if none is marked, the last number of the text."""
     found = final_answer(text)
     return _read(found.text, is_marked=found.is_marked, must_stand_alone=found.is_marked)
+
+
+def as_decimal(value: Fraction) -> str:
+    """To 28 digits. A float cannot hold every number that a model writes."""
+    return str(Decimal(value.numerator) / value.denominator)
 
 
 def _reference_number(reference: str) -> Fraction:

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...core.errors import UserError, suggest
@@ -13,14 +13,22 @@ from ...core.plugins import split_spec
 from ...core.records import Score
 from .answers import exact, expected_expressions
 from .config import CodeReward, FunctionReward, PlainReward, RegexReward, RewardConfig
-from .functions import Attempt, GraderError, checked_score, read_scores, summed_notice
-from .numbers import expected_numbers, number
+from .functions import Attempt, GraderError, checked_score, read_scores, reason_in, summed_notice
+from .numbers import as_decimal, expected_numbers, final_number, number
 from .pool import WorkerPool
 
 logger = logging.getLogger(__name__)
 
-Outcome = dict[str, float] | GraderError
-"""One grader's scores of one attempt. Empty if a batched function says that it does not apply."""
+
+@dataclass(frozen=True, slots=True)
+class _Graded:
+    """One grader's word on one attempt. Empty if a batched function says that it does not apply."""
+
+    scores: dict[str, float] = field(default_factory=dict)
+    reason: str = ""
+
+
+Outcome = _Graded | GraderError
 
 _LINEAR_TIME = {"exact": exact, "number": number}
 _REFERENCE_READERS: dict[str, Callable[[Any], object]] = {
@@ -43,10 +51,20 @@ class _InlineGrader:
         return [self._grade_one(attempt) for attempt in attempts]
 
     def _grade_one(self, attempt: Attempt) -> Outcome:
+        reply = attempt.without_reasoning().completion
         try:
-            return {self.name: self._function(attempt.without_reasoning().completion, attempt.answer)}
+            score = self._function(reply, attempt.answer)
         except ValueError as error:
             return GraderError(str(error))
+        return _Graded({self.name: score}, "" if score else self._why_not(reply, attempt))
+
+    def _why_not(self, reply: str, attempt: Attempt) -> str:
+        if attempt.reasoning and not reply:
+            return "No answer follows the reasoning."
+        if self._function is not number:
+            return ""
+        given = final_number(reply)
+        return "No final number was found." if given is None else f"The final number is {as_decimal(given)}."
 
 
 class _WorkerGrader:
@@ -86,7 +104,7 @@ class _WorkerGrader:
         if not isinstance(result, list) or len(result) != len(attempts):
             message = f"The reward {self.name} must return a list of {len(attempts)}, not {result!r:.80}."
             return [GraderError(message)] * len(attempts)
-        return [{} if each is None else self._read(each) for each in result]
+        return [_Graded() if each is None else self._read(each) for each in result]
 
     def _read(self, result: object) -> Outcome:
         is_verls = self.pool.signature.is_verls and isinstance(result, dict) and "score" in result
@@ -97,7 +115,7 @@ class _WorkerGrader:
             return self._with_hint(error)
         if isinstance(result, dict) and len(result) > 1 and total_key not in result:
             self._notice("sum", summed_notice(f"The reward {self.name}", result))
-        return scores
+        return _Graded(scores, reason_in(result))
 
     def _with_hint(self, error: GraderError) -> GraderError:
         signature = self.pool.signature
@@ -183,10 +201,13 @@ class Rubric:
 
     def _combine(self, outcomes: Sequence[Outcome]) -> Score | GraderError:
         parts: dict[str, float] = {}
-        for outcome in outcomes:
+        reasons = []
+        for grader, outcome in zip(self._graders, outcomes, strict=True):
             if isinstance(outcome, GraderError):
                 return outcome
-            parts |= outcome
+            parts |= outcome.scores
+            if outcome.reason:
+                reasons.append(f"{grader.name}: {outcome.reason}" if len(outcomes) > 1 else outcome.reason)
         terms = {
             grader.name: grader.weight * parts[grader.name]
             for grader in self._graders
@@ -196,7 +217,7 @@ class Rubric:
             return GraderError("Every reward that has a weight returned None.")
         try:
             weighted = [checked_score(term, f"{name}, times its weight,") for name, term in terms.items()]
-            return Score(checked_score(math.fsum(weighted), " + ".join(terms)), parts)
+            return Score(checked_score(math.fsum(weighted), " + ".join(terms)), parts, "\n".join(reasons))
         except GraderError as error:
             return error
 

@@ -14,10 +14,21 @@ from functools import partial
 
 from ...core.concurrency import call_user_code, gather_or_cancel
 from ...core.errors import RunError, UserError
-from ...core.records import LARGEST_REWARD, Failure, FailureKind, Origin, Rollout, RolloutRequest, Score
+from ...core.records import (
+    LARGEST_REWARD,
+    Failure,
+    FailureKind,
+    Message,
+    Origin,
+    Reading,
+    Rollout,
+    RolloutRequest,
+    Score,
+)
 from ...core.seeds import derive_seed
 from ...core.text import printable
 from ...model.chat.template import Tools
+from ...model.chat.turns import Turn
 from ...model.tokenizer import ChatTokenizer
 from ..agents.base import AgentFailed
 from ..clients.client import InferenceClient
@@ -25,11 +36,13 @@ from ..clients.connection import Completer, NoRoom, RequestFailed
 from ..environments.agent import AgentEnvironment
 from ..environments.base import Environment, Episode
 from ..environments.task import EnvironmentSet
-from ..rewards.functions import GraderError, summed_notice
+from ..rewards.functions import GraderError, reason_in, summed_notice
 from .agent_player import AgentPlayer, AgentRecord
 from .dialogue import Dialogue, TokenDialogue
 
 logger = logging.getLogger(__name__)
+
+_LONGEST_REMARK = 2000
 
 
 class NoReward(Exception):
@@ -216,7 +229,11 @@ def _failure(error: Exception, kind: FailureKind) -> Failure:
         kind = "timeout"
     named = f"{type(error).__name__}: {error}"
     message = str(error) if isinstance(error, _EXPLAINED) and str(error) else named
-    return Failure(kind, message[:2000].encode(errors="backslashreplace").decode())
+    return Failure(kind, _remark(message))
+
+
+def _remark(text: str) -> str:
+    return text[:_LONGEST_REMARK].encode(errors="backslashreplace").decode()
 
 
 def _episode(request: RolloutRequest) -> Episode:
@@ -231,10 +248,13 @@ def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
     cut_short = attempt.failure is not None and (
         episode.turns == 0 or attempt.failure.kind == "request_failed"
     )
+    messages = () if attempt.agent else _later_messages(attempt)
+    plain = Turn.from_text(episode.completion)
+    is_plain = (plain.reasoning or "", plain.content) == (episode.reasoning, episode.content)
     return Rollout(
         problem_id=problem.id,
         prompt=problem.prompt,
-        completion=episode.completion if attempt.agent else _transcript(attempt),
+        completion=_transcript(messages) if messages else episode.completion,
         traces=(attempt.agent or attempt.dialogue).traces,
         branches=attempt.agent.branches if attempt.agent else (),
         temperature=attempt.request.temperature,
@@ -244,16 +264,28 @@ def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
         error=attempt.failure,
         scores={} if score is None else score.parts,
         environment=problem.environment,
+        messages=messages,
+        reading=None if is_plain else Reading(episode.reasoning, episode.content),
+        reason="" if score is None else _remark(score.reason),
     )
 
 
-def _transcript(attempt: _RolloutState) -> str:
-    """The model's first turn, and each later message on a line that names its role."""
+def _later_messages(attempt: _RolloutState) -> tuple[Message, ...]:
+    """As plain text, since an environment may put anything in a message."""
     messages = attempt.episode.messages[attempt.opening :]
     if attempt.episode.turns == 0 or len(messages) < 2:
-        return attempt.episode.completion
-    later = (f"[{message.get('role')}] {message.get('content') or ''}" for message in messages[1:])
-    return "\n".join([str(messages[0].get("content") or ""), *later])
+        return ()
+    return tuple(
+        {"role": str(each.get("role")), "content": str(each.get("content") or "")}
+        | ({"name": str(each["name"])} if each.get("name") else {})
+        for each in messages
+    )
+
+
+def _transcript(messages: Sequence[Message]) -> str:
+    """The model's first turn, and each later message on a line that names its role."""
+    later = (f"[{message['role']}] {message['content']}" for message in messages[1:])
+    return "\n".join([messages[0]["content"], *later])
 
 
 class RoutedSampler(RolloutSampler):
@@ -284,12 +316,12 @@ def read_verdict(verdict: object) -> Score:
     if isinstance(verdict, Exception):
         raise verdict
     if isinstance(verdict, Score):
-        return Score(_number(verdict.reward, "The reward"), _logged(verdict.parts))
+        return Score(_number(verdict.reward, "The reward"), _logged(verdict.parts), str(verdict.reason or ""))
     if not isinstance(verdict, Mapping) or not verdict:
         return Score(_number(verdict, "The reward"))
     if "reward" in verdict:
         parts = {name: value for name, value in verdict.items() if name != "reward"}
-        return Score(_number(verdict["reward"], "The reward"), _logged(parts))
+        return Score(_number(verdict["reward"], "The reward"), _logged(parts), reason_in(parts))
     parts = {str(name): _number(value, f"The score {name!r}") for name, value in verdict.items()}
     return Score(_number(sum(parts.values()), "The sum of the scores"), parts)
 

@@ -23,7 +23,7 @@ ENVIRONMENT = {"id": "qa", "args": {"dataset_name": "problems.jsonl"}}
 RESUME = "--output-dir theirs --ckpt.resume-step latest --max-steps 3"
 BRANCH = "--output-dir mine --ckpt.resume-from theirs --max-steps 3"
 STAGE = "stage theirs --output-dir mine --max-steps 1"
-READ_THE_CONFIG = [RESUME, BRANCH, STAGE, "eval theirs", f"eval {SAVED}"]
+READ_THE_CONFIG = [RESUME, BRANCH, STAGE, "eval theirs", f"eval {SAVED}", "regrade theirs"]
 READ_THE_FILES = [
     *READ_THE_CONFIG,
     "ckpt export theirs out --keep-adapter",
@@ -31,6 +31,7 @@ READ_THE_FILES = [
     "buffer stats theirs",
     "buffer show theirs",
     "buffer filter theirs out",
+    "buffer audit theirs",
     "report theirs",
 ]
 

@@ -1,0 +1,1 @@
+"""`rl buffer audit`: the problems that deserve a look."""
