@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .adapter_files import Factors
+from .experts import is_experts
 
 # Recurrent layers read these in float32. Rounded, they would be off by the same amount at every token.
 _DECAYS = ("A_log", "dt_bias")
@@ -35,6 +37,31 @@ def round_embeddings(model: nn.Module, dtype: torch.dtype) -> None:
 
 def _rounded(dtype: torch.dtype, module: nn.Module, inputs: object, rows: Tensor) -> Tensor:
     return rows.to(dtype).float()
+
+
+def dither(model: nn.Module) -> None:
+    """Move master weights that came from bfloat16 to random places among the values that round to them.
+
+    Otherwise each starts half a rounding step from any change, and the rounded model ignores the first
+    updates. After this, an update carries weights over an edge in proportion to its size.
+    """
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding | Conv1D) or is_experts(m)]
+    for weight in {each for layer in layers for each in layer.parameters(recurse=False)}:
+        if weight.requires_grad and weight.ndim > 1:
+            own = (weight.to_local() if isinstance(weight, DTensor) else weight).detach().view(torch.int32)
+            for matrix in own if own.ndim > 2 else [own]:
+                for bits in matrix.split(256 if own.is_cpu else 4096):
+                    bits += _offsets(bits)
+
+
+def _offsets(bits: Tensor) -> Tensor:
+    """A hash of each weight, its neighbour and its column, so that sharding the rows changes nothing."""
+    columns = torch.arange(bits.shape[-1], dtype=torch.int32, device=bits.device)
+    key = (bits ^ (bits.roll(1, -1) >> 16)) + columns * 0x3C6EF35F
+    for _ in range(2):
+        key = (key ^ (key >> 15)) * 0x2C1B3C6D
+    # An offset of half a step would be a tie. Zeros stay, as in a layer that starts switched off.
+    return (key >> 16).clamp_(min=-0x7FFF) * ((bits & 0xFFFF == 0) & (bits & 0x7FFFFFFF != 0))
 
 
 def adapted(layer: nn.Linear | Conv1D, factors: Factors, scale: float, inputs: Tensor) -> Tensor:

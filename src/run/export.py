@@ -59,7 +59,11 @@ def write_plain(source: Path, folder: Path, dtype: str) -> None:
 
 def _write_whole(source: Path, folder: Path, dtype: str) -> None:
     write_plain(source, folder, dtype)
-    if dtype != "float32":
+    # A run that trained whole weights in bfloat16 has only ever seen them rounded.
+    was_rounded = not is_adapter(source) and [each.dtype for each in read_lineage(source)[-1:]] == [
+        "bfloat16"
+    ]
+    if dtype != "float32" and not was_rounded:
         _warn_of_rounding(source, plain_tensors(folder), dtype)
     if (source / HEADS_FOLDER).is_dir():
         shutil.copytree(source / HEADS_FOLDER, folder / HEADS_FOLDER)

@@ -17,6 +17,8 @@ class Stage(BaseModel):
     environments: list[str]
     step: int
     eval_reward: float | None = None
+    dtype: str = "float32"
+    """What the trainer computed in."""
 
 
 def read_lineage(model_folder: Path) -> list[Stage]:

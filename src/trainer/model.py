@@ -23,7 +23,7 @@ from ..model.kernels.rounded_head import RoundedHead
 from ..model.kernels.tree_attention import BLOCK_NODES
 from ..model.loading import empty_model, model_width, towers_of
 from ..model.original import Original
-from ..model.precision import round_embeddings, widened
+from ..model.precision import dither, round_embeddings, widened
 from ..model.scorer import Scorer
 from ..model.side_files import for_adapter, read_side_files, write_side_files
 from ..model.sinks import fuse_sinks
@@ -70,6 +70,8 @@ class TrainedModel:
         if config.activation_checkpointing:
             checkpoint_activations(self.language_model)
         self.scorer = self._place(scorer)
+        if self._adapter is None and self._dtype == torch.bfloat16:
+            dither(self.language_model)
         self._heads: Heads | None = None
 
     def load_frozen(self, source: ModelSource) -> tuple[Scorer, int]:

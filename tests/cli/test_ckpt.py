@@ -63,3 +63,20 @@ def test_a_run_without_checkpoints_exports_its_final_model_and_is_told_what_roun
     assert left < 0.9 and f"leaves {left:.0%} of this run's update" in output
     shutil.rmtree(start)
     assert "cannot be measured" in export("blind", "--dtype", "bfloat16")[0]
+
+
+def test_a_run_in_bfloat16_dithers_alike_on_any_number_of_workers_and_exports_with_no_warning(
+    run, tiny_model
+):
+    start = run.root / "start"
+    AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16).save_pretrained(start)
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(start)
+    flags = ["--model-name", start, "--max-steps", 1, "--trainer.optim.lr", 0, "--trainer.dtype", "bfloat16"]
+    one, two = (run(f"run{n}", *flags, "--trainer.workers", n).succeeded().folder for n in (1, 2))
+    exported = rl("ckpt", "export", one, run.root / "out", "--dtype", "bfloat16").succeeded()
+    assert "Rounding" not in exported.output
+    started, alone, shared, rounded = (
+        torch.nn.utils.parameters_to_vector(AutoModelForCausalLM.from_pretrained(folder).parameters()).float()
+        for folder in (start, one / "model", two / "model", run.root / "out")
+    )
+    assert (alone != started).float().mean() > 0.9 and alone.equal(shared) and rounded.equal(started)

@@ -9,6 +9,7 @@ from rl.model.kernels import rounded_head
 from rl.model.kernels.logprobs import Head, Targets
 from rl.model.kernels.rounded_head import RoundedHead
 from rl.model.kernels.tree_attention import BLOCK_NODES
+from rl.model.precision import dither
 from rl.model.source import ModelSource
 from rl.trainer.communicator import Communicator
 from rl.trainer.config import TrainerConfig
@@ -86,6 +87,26 @@ def test_what_trains_is_float32_and_frozen_matrices_are_not(tiny_model, lora):
     optimizer: Optimizer = trainer.parts()["optimizer"]
     trained = [weight for weight in weights if weight.requires_grad]
     assert {each.dtype for each in (*trained, *optimizer._state.values())} == {torch.float32}
+
+
+def test_dither_leaves_the_rounded_weights_and_lets_them_follow_a_small_update():
+    torch.manual_seed(0)
+    start = (torch.randn(2000, 500) / 5).bfloat16().float()
+    start[0], start[1] = 0.0, torch.rand(500).view(torch.int32).bitwise_or(1).view(torch.float32)
+
+    def dithered(rows):
+        layer = torch.nn.Linear(500, len(rows))
+        layer.weight.data = rows.clone()
+        dither(layer)
+        return layer.weight.data
+
+    def share_that_arrives(weights):
+        return ((weights + update).bfloat16().float() - start.bfloat16().float()).mul(update).mean() / 2e-5**2
+
+    weights, update = dithered(start), torch.randn_like(start).sign() * 2e-5
+    assert weights.bfloat16().equal(start.bfloat16()) and weights[:2].equal(start[:2])
+    assert share_that_arrives(start) < 0.1 and 0.97 < share_that_arrives(weights) < 1.03
+    assert dithered(start[777:]).equal(weights[777:])
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", True), ("meta", False)])

@@ -116,6 +116,7 @@ class LaunchPart:
             environments=[each.name or Path(each.id).name for each in self.config.orchestrator.environments],
             step=progress.step,
             eval_reward=progress.present_reward,
+            dtype=str((self.record.choices or {}).get("trainer.dtype", "float32")),
         )
         return [*self.record.earlier_stages, stage]
 
