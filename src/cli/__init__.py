@@ -26,12 +26,13 @@ COMMANDS = {
     "buffer": "Inspect and filter a saved buffer: stats, show, audit, filter.",
     "regrade": "Score a run's saved rollouts with another reward, without the model.",
     "stage": "Start a new run from an earlier one's weights and filtered buffer.",
+    "sweep": "Run a grid of settings and seeds, and compare them on held-out problems.",
     "ckpt": "Work with checkpoints: list, verify, export.",
     "report": "Write one HTML page of curves, evaluations and rollouts.",
     "serve": "Run the OpenAI-compatible server on its own.",
 }
 # These read the flags of a config table themselves, from the words that typer leaves.
-_TAKE_CONFIG_FLAGS = ("train", "check", "eval", "regrade", "stage", "serve")
+_TAKE_CONFIG_FLAGS = ("train", "check", "eval", "regrade", "stage", "sweep", "serve")
 _ANSWER_AT_ONCE = frozenset({"--help", "--dry-run", "--complete"})
 
 

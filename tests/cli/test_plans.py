@@ -302,3 +302,17 @@ def test_a_new_run_sets_a_plan_aside_and_a_plan_never_resumes_a_single_run(proje
     project("reused", PLAN, "--no-stages", "--max-steps", 1).succeeded()
     assert len(list(folder.glob("previous/*/stages/*/checkpoints"))) == 2
     assert "holds a single run" in project("reused", PLAN, *RESUME).output
+
+
+def test_an_adapter_is_trained_on_or_else_merged(project, one_process):
+    def lora(rank):
+        return SFT | {"max_steps": 1, "trainer": {"lora": {"rank": rank}}}
+
+    flags = ("--no-eval", "--orchestrator.rollouts-per-example", 8, "--no-orchestrator.sampling.max-tokens")
+    flags += ("--no-orchestrator.client.base-url",)
+    folder = project("lora", [lora(2), lora(2), lora(4)], *flags).succeeded().folder
+    adapters = [json.loads((folder / f"stages/{at}/model/adapter_config.json").read_text()) for at in (2, 3)]
+    bases = [project.base["model"]["name"], str(folder / "stages/3/inputs/model")]
+    assert [each["base_model_name_or_path"] for each in adapters] == bases
+    rl("ckpt", "export", folder, project.root / "merged").succeeded()
+    assert len(json.loads((project.root / "merged/lineage.json").read_text())) == 3

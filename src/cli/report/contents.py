@@ -15,7 +15,7 @@ from ..settings.layers import leaves, read_layer
 from .curves import HELD_OUT, Curves, custom_metrics, reward_parts
 from .groups import pick_groups
 from .paired import compare
-from .run_files import PARENT, PlanFiles, RunFiles
+from .run_files import PARENT, PlanFiles, RunFiles, open_run
 
 Json = dict[str, Any]
 
@@ -67,10 +67,7 @@ def open_runs(folders: Sequence[Path]) -> list[Run]:
             raise UserError(f"{folder} has no {METRICS}: it is not a run, or has trained no step yet.{hint}")
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     shared = os.path.commonpath([path.parent for path in paths])
-    return [
-        Run(str(path.relative_to(shared)), (PlanFiles if stage_folders(path) else RunFiles)(path))
-        for path in paths
-    ]
+    return [Run(str(path.relative_to(shared)), open_run(path)) for path in paths]
 
 
 def _describe(run: Run, runs: int) -> Json:

@@ -131,6 +131,10 @@ class PlanFiles(RunFiles):
         return dict(sorted(paths.items()))
 
 
+def open_run(folder: Path) -> RunFiles:
+    return PlanFiles(folder) if stage_folders(folder) else RunFiles(folder)
+
+
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
     if not path.is_file():
         return

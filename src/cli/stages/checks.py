@@ -57,10 +57,15 @@ def check_deeply(logs: Logs, layers: Layers, trust_code: bool) -> None:
                 rehearse(launch, logs, tasks=stage.conditions.task)
 
 
-def print_plan(layers: Layers, *, trust_code: bool) -> None:
-    """For `--dry-run`. Each stage has all its settings spelled out."""
+def check_lightly(layers: Layers, *, trust_code: bool) -> StagePlan:
     plan = read_plan(layers)
     list(launches(plan, read_progress(plan, trust_code=trust_code), trust_code=trust_code))
+    return plan
+
+
+def print_plan(layers: Layers, *, trust_code: bool) -> None:
+    """For `--dry-run`. Each stage has all its settings spelled out."""
+    plan = check_lightly(layers, trust_code=trust_code)
     shared = [("model", "name"), ("model", "revision"), ("output_dir",)]
     stages = [
         {name: stage.own[name] for name in FILTER_KEYS if name in stage.own}

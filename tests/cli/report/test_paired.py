@@ -1,6 +1,8 @@
+import random
+
 import pytest
 
-from rl.cli.report.paired import compare
+from rl.cli.report.paired import compare, compare_over_seeds
 from rl.cli.report.run_files import RunFiles
 from tests.support.watching import write_evaluation, write_rows
 
@@ -41,3 +43,22 @@ def test_other_problems_under_the_same_ids_are_not_paired(tmp_path):
     write_rows(tmp_path / "evals/step_1.jsonl", [{"problem_id": "1", "prompt": "Another", "reward": 1}])
     files = RunFiles(tmp_path)
     assert compare(files.held_out_rewards(0), files.held_out_rewards(1)) is None
+
+
+@pytest.mark.parametrize(("of_a_run", "of_a_problem"), [(0.1, 0.0), (0.0, 0.3), (0.03, 0.1)])
+def test_the_interval_over_seeds_covers_the_luck_of_runs_and_the_choice_of_problems(of_a_run, of_a_problem):
+    rng = random.Random(0)
+
+    def sweep(gain):
+        def run(effects):
+            luck = rng.gauss(0.5, of_a_run)
+            return {key: luck + effect + rng.gauss(0, 0.1) for key, effect in enumerate(effects)}
+
+        effects = [rng.gauss(gain, of_a_problem) for _ in range(30)]
+        return [(run([0] * 30), run(effects)) for _ in range(3)]
+
+    alike = [sweep(0) for _ in range(200)]
+    assert sum(compare_over_seeds(pairs).verdict != "unclear" for pairs in alike) <= 0.07 * 200
+    assert sum(compare_over_seeds(sweep(0.6)).verdict == "better" for _ in range(50)) >= 40
+    if of_a_run == 0.1:  # One seed's interval takes a run's luck for an effect.
+        assert sum(compare_over_seeds(pairs[:1]).verdict != "unclear" for pairs in alike) > 100
