@@ -19,7 +19,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 
 
 def commands_of(page):
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S):
+    for language, block in re.findall(r"```(sh|python|toml)\n(.*?)```", page.read_text(), re.S):
+        if language == "toml":
+            yield from [["plan", block]] if "[[stages]]" in block else []
+            continue
         if language == "python":
             # Only what makes the input of a later command.
             yield from [["python", block]] if ".save_to_disk(" in block else []
@@ -32,7 +35,7 @@ def commands_of(page):
 
 
 @pytest.fixture
-def follow(run, tiny_model, shared_server, tmp_path, monkeypatch):
+def follow(run, tiny_model, shared_server, tmp_path, monkeypatch, one_process):
     """Runs a page's commands on the tiny model, and returns all that they printed."""
     monkeypatch.chdir(tmp_path)
     for folder in ("configs", "examples"):
@@ -42,6 +45,7 @@ def follow(run, tiny_model, shared_server, tmp_path, monkeypatch):
     small += ["--orchestrator.sampling.max-tokens", 4, "--orchestrator.seq-len", 400]
 
     def follow(page, *flags):
+        plans = {}
         commands = list(commands_of(ROOT / page))
         assert commands
         printed = ""
@@ -49,14 +53,20 @@ def follow(run, tiny_model, shared_server, tmp_path, monkeypatch):
             if program == "python":
                 exec(words[0].replace("step_30", "step_2"), {})
                 continue
+            if program == "plan":
+                plans[f"@{words[0].split()[1]}"] = re.sub(r"max_steps = \d+", "max_steps = 1", words[0])
+                continue
+            for name in plans.keys() & words:
+                Path(name[1:]).write_text(plans[name])
             if program == "cd":
                 monkeypatch.chdir(words[0])
                 continue
-            if words[0] == "stage" or words[0] not in COMMANDS:
+            is_new = words[0] not in COMMANDS or words[0] == "sweep" or not plans.keys().isdisjoint(words)
+            if is_new or words[0] == "stage":
                 # A command that shortens its run still leaves a step for the next one.
                 words += [*small, *flags, "--max-steps", 1 if "--max-steps" in words else 2]
-            if words[0] not in COMMANDS:
-                words += ["--model-name", tiny_model]
+            if is_new:
+                words += ["--model-name", tiny_model, *["--seeds", 1] * (words[0] == "sweep")]
             result = rl(*words)
             result.succeeded()
             printed += result.output
@@ -83,7 +93,8 @@ def test_the_tutorial_prints_what_it_shows_and_resumes(follow):
     assert grades in printed
     assert "Resuming from step 1 " in printed
     assert "(steps 0 and 2)" in printed
-    assert Path("my-model/config.json").exists()
+    assert Path("demo/my-model/config.json").exists()
+    assert "Stage 2 of 2" in printed and Path("words/model/config.json").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -296,9 +296,11 @@ def test_a_stage_after_sft_starts_a_new_buffer(project, twin):
     assert weights(out) == weights(twin.folder / "stages/2/checkpoints/step_1")
 
 
-def test_a_new_run_sets_a_plan_aside_and_a_plan_never_resumes_a_single_run(project, twin):
+def test_a_new_run_sets_a_plan_aside_and_a_plan_never_resumes_a_single_run(project, twin, one_process):
     folder = project.cut("reused", 2, 1)
     assert "would set" in project("reused", PLAN, "--model-name", folder / "stages/1/model").output
+    branch = ("--ckpt.resume-from", twin.folder / "stages/1")
+    assert "Stage 1: It has no step left" in project("reused", PLAN, *branch).output
     project("reused", PLAN, "--no-stages", "--max-steps", 1).succeeded()
     assert len(list(folder.glob("previous/*/stages/*/checkpoints"))) == 2
     assert "holds a single run" in project("reused", PLAN, *RESUME).output

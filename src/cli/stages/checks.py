@@ -4,7 +4,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...core.errors import UserError
 from ...core.memory import heavy_imports
+from ...orchestrator.checkpoint.store import Checkpoint
 from ...run.checks import check_plan
 from ...run.dump import saved_table, to_toml
 from ...run.resume.plan import LaunchPlan
@@ -31,6 +33,8 @@ def launches(
             launch = None
             if stage.number <= max(progress.begun, 1):
                 launch = checked_plan(stage.layers(progress.resume_of(stage)), trust_code=trust_code)
+                if launch.resume and not launch.resume.is_own:
+                    _require_steps_left(launch.resume.checkpoint, stage)
             elif _reads_an_earlier_stage(plan, stage):
                 check_plan(LaunchPlan(stage.config, None))
             else:
@@ -73,6 +77,14 @@ def print_plan(layers: Layers, *, trust_code: bool) -> None:
         for stage in plan.stages
     ]
     sys.stdout.write(to_toml(plan.table | {"stages": stages}))
+
+
+def _require_steps_left(checkpoint: Checkpoint, stage: PlannedStage) -> None:
+    if checkpoint.step >= stage.config.max_steps:
+        raise UserError(
+            f"It has no step left after {checkpoint.path}. Raise its max_steps, or start the plan from those "
+            f"weights with --model-name {checkpoint.path / 'model'}."
+        )
 
 
 def _reads_an_earlier_stage(plan: StagePlan, stage: PlannedStage) -> bool:

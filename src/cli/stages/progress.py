@@ -69,7 +69,7 @@ def read_progress(plan: StagePlan, *, trust_code: bool) -> Progress:
         if not folders and store_at(plan.folder).steps():
             raise UserError(
                 f"{plan.folder} holds a single run, which a plan cannot resume. Give another --output-dir. "
-                f"To make that run the first stage, add --ckpt.resume-from {plan.folder}."
+                f"To start from that run's weights, add --model-name {plan.folder / 'model'}."
             )
     begun = max((number for number, each in enumerate(folders, 1) if store_at(each).steps()), default=0)
     if not begun:

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from ...core.text import command_line
 from ...orchestrator.checkpoint.store import store_at
 from ...run.dump import to_toml
 from ...run.folder import RunFolder
+from ...run.lineage import read_lineage
 from ...run.ranks import Ranks, follow_under_torchrun, torchrun_rank
 from ..launching import Stopped, Supervisor, launch_run
 from ..next_stage import filter_buffer, graders_of
@@ -56,14 +59,15 @@ def _lead(layers: Layers, logs: Logs, trust_code: bool) -> None:
             if progress.begun < len(plan.stages):
                 logger.info("Checking the stages.")
                 supervisor.run(_check, **arguments)
-            if progress.finished < len(plan.stages):
+            last = plan.stages[-1].folder / "model"
+            if progress.finished < len(plan.stages) or read_lineage(last) != read_lineage(folder.model):
                 folder.rewind_plan(progress.begun)
-                folder.record_launch(to_toml(plan.table), {"stage": progress.finished + 1})
+                folder.record_launch(to_toml(plan.table), {"finished_stages": progress.finished})
             ranks.status = 0
         for stage in plan.stages:
             if stage.number > progress.finished:
                 logger.info("%s", plan.describe(stage))
-                with about(f"Stage {stage.number}"):
+                with about(f"Stage {stage.number}"), _telling_how_to_resume(folder, stage):
                     resume = progress.resume_of(stage)
                     supervisor.run(_run_stage, number=stage.number, resume=resume, **arguments)
             elif torchrun_rank():
@@ -72,8 +76,20 @@ def _lead(layers: Layers, logs: Logs, trust_code: bool) -> None:
         if folder.model.exists():
             logger.warning("This plan is already finished. To train on, add a stage or lengthen the last.")
         else:
-            _publish(plan.stages[-1].folder / "model", folder)
+            _publish(last, folder)
         logger.info("%s", _summary(plan))
+
+
+@contextmanager
+def _telling_how_to_resume(folder: RunFolder, stage: PlannedStage) -> Iterator[None]:
+    """A stage that has a checkpoint tells that itself."""
+    try:
+        yield
+    except Stopped:
+        if stage.number > 1 and not store_at(stage.folder).steps():
+            args = [f"@{folder.config}", "--output-dir", str(folder.path), "--ckpt.resume-step", "latest"]
+            logger.warning("Stopped after stage %d. To resume:\n  %s", stage.number - 1, command_line(args))
+        raise
 
 
 def _follow(logs: Logs) -> int:
