@@ -1,6 +1,7 @@
 """Buffers at scale, and the sampling that `adaptive` saves. Each target is a ratio within this run."""
 
 import gc
+import json
 import random
 import statistics
 import tempfile
@@ -15,10 +16,13 @@ from datasets import Dataset
 from pydantic import TypeAdapter
 
 from rl.buffers.base import Buffer
+from rl.buffers.best import BestRollouts
 from rl.buffers.config import BUILT_IN_BUFFERS, BufferConfig
 from rl.buffers.factory import build_buffer
 from rl.buffers.history import History
 from rl.buffers.storage.writing import ExportedRows, buffer_rows, number_column, write_folder
+from rl.cli.audit.findings import Kind
+from rl.cli.audit.run import audit
 from rl.core.records import Group, Origin, Problem, Rollout
 from rl.core.stateful import Slot
 from rl.data.problems import Catalog, ProblemSet
@@ -46,7 +50,26 @@ def scale(folder: Path) -> bool:
     for name, kind, few, many, from_scratch in cases:
         with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
             met &= measure(name, kind, few, many, from_scratch, Path(checkpoint), one_pass)
+    time_audit(folder / f"seen-{LARGE}", folder / f"problems-{SMALL}", seen[1], one_pass)
     return met
+
+
+def time_audit(buffer: Path, test_set: Path, rows: Dataset, one_pass: float) -> None:
+    """The test set overlaps in all of its problems, and every group agrees against its reference."""
+    samples = buffer.with_name("samples.jsonl")
+    with samples.open("w") as file:
+        for number, problem_id in enumerate(rows[:SMALL]["problem_id"]):
+            row = {
+                "problem_id": problem_id,
+                "completion": f"It is {number}.",
+                "reward": 0,
+                "scores": {"number": 0},
+            }
+            file.write((json.dumps(row) + "\n") * ROLLOUTS)
+    options = {"solved_at": 1, "samples": samples, "held_out": str(test_set), "trust_code": False}
+    found, took = timed(lambda: audit(str(buffer), list(Kind), **options))
+    counts = ", ".join(f"{len(check.findings):,} {kind}" for kind, check in found.checks.items())
+    print(f"  Audit with {SMALL * ROLLOUTS:,} rollouts: {took:.1f} s ({took / one_pass:.2f}); {counts}")
 
 
 def chat_scale(folder: Path) -> bool:
@@ -110,13 +133,19 @@ def make_problems(size: int, folder: Path, chat: bool = False) -> Dataset:
 
 
 def with_history(dataset: Dataset, folder: Path) -> Dataset:
-    """The hardest case: every problem has a full history, and no two have the same metadata."""
+    """The hardest case: every problem has a full history, a best rollout, and metadata of its own."""
     history = History.blank(len(dataset))
     history.recent[:] = np.random.default_rng(0).random(history.recent.shape)
     history.attempts[:] = history.kept[:] = history.recent.shape[1]
     history.mean[:] = history.recent.mean(axis=1)
     catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column("spread", history.mean / 2)
-    return on_disk(buffer_rows(catalog, history, metadata, [])[0], folder)
+    best = BestRollouts.blank(len(dataset))
+    best.rewards[:] = 0.5
+    cell = json.dumps(
+        {"reward": 0.5, "finish_reason": "stop", "policy_version": 0, "completion": "So it is 4. " * 8}
+    )
+    best.newer.update(dict.fromkeys(range(len(dataset)), cell))
+    return on_disk(buffer_rows(catalog, history, metadata, [], best=best)[0], folder)
 
 
 def on_disk(rows: ExportedRows, folder: Path) -> Dataset:

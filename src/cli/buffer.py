@@ -112,17 +112,20 @@ def show(
         if most
         else {}
     )
-    for record in buffer.records(listed):
+    for row, record in zip(listed.tolist(), buffer.records(listed), strict=True):
+        best = history.best_rollout(buffer, row) if problem else {}
         shown = found.get(record["problem_id"], [])[:conversations]
         over_time = logged.get(record["problem_id"], [])
         if as_json:
             more = {
                 "conversations": [*map(asdict, shown)],
                 "groups": [*map(history.group_as_json, over_time)],
+                "best_rollout": best,
             }
             terminal.show(json.dumps(record | {key: each for key, each in more.items() if each}, default=str))
         else:
             lines = [*map(history.describe_group, over_time), *map(history.describe_conversation, shown)]
+            lines += [history.describe_best(best)] if best else []
             terminal.show("\n".join([_describe_problem(record), *lines]))
     if not as_json:
         terminal.show(f"Showing {len(listed):,} of {len(rows):,} matching problems.")

@@ -1,7 +1,9 @@
 """What `rl buffer show` lists under a problem: its completions over time, and an agent's conversations."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from ..buffers.filtering import StoredBuffer
 from ..buffers.storage.reading import read_groups
 from ..core.records import Branch
+from ..data.history_columns import BEST_COLUMN, history_columns
 from ..data.ids import problem_ids
 from .conversations import excerpt, lines_of
 from .logged import LoggedGroup, LoggedRollout, Logs, read_logs
@@ -57,6 +60,18 @@ def describe_group(group: LoggedGroup) -> str:
     for (head, *rest), count in Counter(tuple(_rollout_lines(each)) for each in ranked).items():
         lines += [head + f" ({count} times)" * (count > 1), *rest]
     return "\n".join(lines)
+
+
+def best_rollout(buffer: StoredBuffer, row: int) -> dict[str, Any]:
+    """Empty if the row has none."""
+    if BEST_COLUMN in history_columns(buffer.dataset):
+        with suppress(ValueError, TypeError):
+            return dict(json.loads(buffer.dataset[row][BEST_COLUMN]))
+    return {}
+
+
+def describe_best(rollout: dict[str, Any]) -> str:
+    return "\n".join(["  Its best rollout", *_rollout_lines(LoggedRollout(rollout))])
 
 
 def _rollout_lines(rollout: LoggedRollout) -> Iterator[str]:

@@ -11,7 +11,7 @@ from tests.support.runs import rl
 @pytest.mark.parametrize(
     ("words", "offered"),
     [
-        (["re"], ["report"]),
+        (["re"], ["regrade", "report"]),
         (["ckpt", "v"], ["verify"]),
         (["report", "outputs", "--o"], ["--out"]),
         (["ckpt", "export", "--dtype", "b"], ["bfloat16"]),

@@ -9,6 +9,7 @@ from datasets import load_from_disk
 from transformers import AutoTokenizer
 
 from rl.cli.logged import LoggedRollout
+from tests.support.browser import running_browser
 from tests.support.buffers import files_of
 from tests.support.runs import PLUGINS, Runner, read_rows, rl, write_config
 from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
@@ -51,6 +52,26 @@ class Dice(rl.Environment):
 
 def load_environment():
     return Dice()
+"""
+TOOLS = """
+import rl
+
+def note(number: int, episode: rl.Episode) -> str:
+    "Notes a number."
+    episode.state["number"] = number
+    return "noted"
+
+class Notes(rl.Environment):
+    tools = [note]
+
+    def dataset(self):
+        return [{"prompt": "a"}, {"prompt": "b"}]
+
+    def score(self, episode):
+        return episode.state.get("number", 0)
+
+def load_environment():
+    return Notes()
 """
 ROWS = [{"prompt": f"say {number}", "answer": number, "level": number % 2} for number in range(8)]
 
@@ -154,7 +175,7 @@ def test_corrected_references_are_found_by_their_prompts_and_lost_problems_are_c
         (["--max-steps", 3], "--max-steps would have no effect"),
         (["--reward", "judge"], "judge needs an endpoint"),
         (
-            ["--reward", "{root}/graders.py:broken"],
+            ["--reward", "{root}/graders.py:broken", "--changes", "{tmp}/changes"],
             "No rollout could be scored again: The reward broken failed",
         ),
         (["--changes", "{root}/rows.jsonl"], "is taken"),
@@ -162,7 +183,11 @@ def test_corrected_references_are_found_by_their_prompts_and_lost_problems_are_c
 )
 def test_what_cannot_be_done_is_refused_and_no_buffer_is_written(first, root, flags, message, tmp_path):
     result = rl(
-        "regrade", first.folder, *(str(each).format(root=root) for each in flags), "--out", tmp_path / "o"
+        "regrade",
+        first.folder,
+        *(str(each).format(root=root, tmp=tmp_path) for each in flags),
+        "--out",
+        tmp_path / "o",
     )
     assert result.status and message in result.output
     assert not list(tmp_path.iterdir())
@@ -214,6 +239,28 @@ def test_an_environment_plays_its_turns_again_and_a_reward_sees_them_without_it(
     assert {row["completion"] for row in imitated} == {e["completion"] for e in best}
 
 
+def test_a_tool_runs_again_for_a_score_that_reads_its_notes(train, tiny_model, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+    flags = ["--orchestrator.environment.id", tmp_path / "tools.py", "--orchestrator.seq-len", 1024]
+    run = train("tools", *flags, "--max-steps", 1).succeeded()
+    call = '<tool_call>{"name": "note", "arguments": {"number": 7}}</tool_call>'
+    said = [("assistant", call), ("tool", "noted"), ("assistant", "")]
+    row = run.rollouts(1)[0] | {"finish_reason": "stop", "completion": f"{call}\n[tool] noted\n[assistant] "}
+    # The second is as an earlier release logged it.
+    rows = [row | {"messages": [{"role": role, "content": text} for role, text in said]}, row]
+    write_jsonl(run.folder / "rollouts/step_1.jsonl", rows)
+    assert regraded(run.folder, "--out", tmp_path / "out")["reward"] == {"count": 2, "before": 0, "after": 7}
+    write_jsonl(run.folder / "rollouts/step_1.jsonl", rows[:1])
+    assert imitate(tiny_model, run.folder, tmp_path / "sft", *flags)[0]["completion"] == row["completion"]
+
+
+def test_a_checkpoint_of_the_first_format_is_regraded_and_audited(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(PLUGINS.parents[1] / "fixtures/format_1", tmp_path / "copy"))
+    assert regraded("run", "--reward", "similarity", "--out", "out")["groups"]
+    assert any(row["best_rollout"] for row in history("out"))
+    assert "(copy): 0" in rl("buffer", "audit", "run").succeeded().output
+
+
 def test_an_agents_answers_are_graded_without_the_agent(root, train, tmp_path):
     agent = Path(shutil.copy(PLUGINS / "agents_under_test.py", tmp_path))
     flags = ["--agent", f"{agent}:five_turns", "--data", root / "rows.jsonl", "--orchestrator.seq-len", 256]
@@ -235,6 +282,8 @@ def test_show_follows_a_problem_through_the_run_with_the_graders_reasons(first):
     text = rl("buffer", "show", first.folder, "--problem", problem, "--groups", 1).succeeded().output
     assert f"Step {shown['groups'][-1]['step']}, mean reward" in text and text.count("  Step ") == 1
     assert "| grader: It has " in text
+    text = rl("buffer", "show", first.folder / "checkpoints/step_6/buffer", "--problem", problem).output
+    assert "  Its best rollout" in text and "  Step " not in text
 
 
 def test_a_filtered_buffer_is_data_for_sft(first, root, tiny_model, tmp_path):
@@ -268,6 +317,16 @@ def test_the_report_breaks_rewards_down_by_a_column(first, has_checkpoints, tmp_
         )
     assert any(each["change"] and each["heldOut"]["x"] == [0, 4, 6] for each in found["classes"])
     assert "Did you mean" in rl("report", folder, "--by", "levl", "--out", tmp_path / "page.html").output
+
+
+def test_a_browser_draws_a_line_and_a_row_for_each_value(first, tmp_path):
+    rl("report", first.folder, "--by", "level", "--out", tmp_path / "page.html").succeeded()
+    with running_browser(tmp_path / "profile") as browser:
+        browser.open(tmp_path / "page.html")
+        browser.evaluate("document.querySelector('.breakdown').scrollIntoView()")
+        browser.wait_for("document.querySelector('.breakdown .plot').querySelectorAll('.trace').length === 2")
+        cells = "[...document.querySelectorAll('.breakdown td:first-child')].map((cell) => cell.textContent)"
+        assert browser.evaluate(cells) == ["0", "1"]
 
 
 def test_an_evaluation_breaks_down_by_a_column(root, tiny_model, shared_server, train, tmp_path):

@@ -39,6 +39,6 @@ def regrade(
     found = regrade_run(ctx.args, reward or [], out, changes, examples=examples, trust_code=trust_code)
     show(json.dumps(found.figures()) if as_json else found.describe())
     if out is not None and not as_json:
-        show(f"\nWrote {out}. To train on it, pass --data {out} --no-buffer.from-scratch and the new reward.")
+        show(f"\nWrote {out}. To train on it, give it as the data, with --no-buffer.from-scratch.")
     if found.failed:
         raise RunError(f"{found.failed:,} rollouts got no new reward. The first: {found.first_failure}")

@@ -4,10 +4,11 @@ import asyncio
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import TextIO
 
 from pydantic import ValidationError
 from rich.console import Console
@@ -25,6 +26,7 @@ from ...orchestrator.batches.queue import waiting_entries
 from ...orchestrator.batches.run_log import rollout_row
 from ...orchestrator.checkpoint.manifest import read_manifest
 from ...orchestrator.checkpoint.problems import read_rows
+from ...orchestrator.checkpoint.store import stage_folders
 from ...orchestrator.environments.config import QAArgs, QAConfig
 from ...orchestrator.environments.factory import environment_name
 from ...orchestrator.environments.graders import fingerprint
@@ -62,6 +64,8 @@ def regrade_run(
     if not (args or settings.has_reward):
         raise UserError("This run has no reward. Give --reward.")
     found = Comparison(examples)
+    if saved.checkpoint and stage_folders(path):
+        found.notes.append(f"These are the rollouts of one stage of the plan: {saved.checkpoint.parents[1]}.")
     with ExitStack() as stack:
         task = stack.enter_context(closing(saved.load(args.reward if args else None)))
         rubric = None
@@ -73,7 +77,7 @@ def regrade_run(
             task, rubric, tokenizer, seed=saved.config.seed, timeout=settings.environment_timeout
         )
         runner = stack.enter_context(asyncio.Runner())
-        file = stack.enter_context(changes.open("x", encoding="utf-8")) if changes else None
+        file = stack.enter_context(_new_file(changes)) if changes else None
 
         def regraded() -> Iterator[Group]:
             logged = chain(_training_groups(logs, waiting), read_logs(logs.evals))
@@ -97,6 +101,18 @@ def regrade_run(
             write_history(_with_new_graders(task.train, saved, args), regraded(), out)
     found.notes += _unseen_history(saved.checkpoint, logs, waiting)
     return found
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[TextIO]:
+    """It stays only if it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("x", encoding="utf-8") as file:
+        try:
+            yield file
+        except BaseException:
+            path.unlink()
+            raise
 
 
 def _reward_args(rewards: Sequence[str]) -> QAArgs | None:

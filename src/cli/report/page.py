@@ -21,7 +21,7 @@ def write_report(
     runs: Sequence[Path], out: Path, by: Sequence[str] = (), *, trust_code: bool = False
 ) -> None:
     _check_destination(out)
-    data = contents(runs) | {"breakdowns": []}
+    data: dict[str, object] = {**contents(runs), "breakdowns": []}
     if by:  # Only these need `datasets`, which is slow to import.
         from .breakdown import breakdowns
 
