@@ -4,13 +4,16 @@ from dataclasses import replace
 import pytest
 from datasets import load_from_disk
 
+from rl.buffers.config import SimpleConfig
+from rl.buffers.factory import build_buffer
 from rl.buffers.storage.export import write_rows
 from rl.buffers.storage.writing import ExportedRows
 from rl.core.records import Group
 from rl.data.history_columns import user_columns
 from rl.data.ids import content_hashes
+from rl.data.problems import ProblemSet
 from rl.data.tables import read_table
-from tests.support.buffers import buffer_of, dataset_of, files_of, group_of, saved_rows
+from tests.support.buffers import ORIGIN, buffer_of, dataset_of, files_of, group_of, read_problem, saved_rows
 
 
 def said(problem, *rollouts):
@@ -74,3 +77,16 @@ def test_a_users_column_of_that_name_stays_theirs_also_in_a_buffer_of_an_earlier
     assert buffer.problem("p0").info["best_rollout"] == "mine"
     assert best_of(saved_rows(buffer, tmp_path)) == {"p0": BEST["p0"]}
     assert user_columns(load_from_disk(tmp_path / "buffer"))["user_best_rollout"] == "best_rollout"
+
+
+def test_another_graders_best_rollouts_are_forgotten(tmp_path):
+    def graded_by(grader):
+        problems = ProblemSet(dataset_of(4), read_problem, graders={"": grader})
+        return build_buffer(SimpleConfig(), problems, seed=0, origin=ORIGIN)
+
+    first, second = graded_by(1), graded_by(2)
+    first.update(FIRST)
+    first.save(tmp_path / "first")
+    second.load(tmp_path / "first")
+    second.update(LATER[:1])
+    assert best_of(saved_rows(second, tmp_path / "second")) == dict.fromkeys(BEST) | {"p0": "worse"}

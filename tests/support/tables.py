@@ -42,3 +42,8 @@ def grade(rubric, *completions, answer=None):
     """The reward of each completion, or the message of its failure."""
     verdicts = asyncio.run(rubric.score([Attempt("Why?", text, answer=answer) for text in completions]))
     return [str(verdict) if isinstance(verdict, Exception) else verdict.reward for verdict in verdicts]
+
+
+def reasons(rubric, *completions, answer=None):
+    verdicts = asyncio.run(rubric.score([Attempt("Why?", text, answer=answer) for text in completions]))
+    return [verdict.reason for verdict in verdicts]

@@ -69,4 +69,7 @@ class Judge:
         score = _SCORE.search(text)
         if not score or float(score[1]) > 10:
             raise RuntimeError(f"The judge's reply does not end in a score from 0 to 10: {text[-200:]!r}")
-        return {"reward": float(score[1]) / 10, "reason": after_thinking(text[: score.start()]).strip()}
+        return {
+            "reward": float(score[1]) / 10,
+            "reason": after_thinking(text[: score.start()]).rstrip("*").strip(),
+        }

@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 
 from rl.core.errors import UserError
-from tests.support.tables import grade, open_rubric
+from tests.support.tables import grade, open_rubric, reasons
 
 
 class Parrot(BaseHTTPRequestHandler):
@@ -117,3 +117,8 @@ def test_a_judge_on_loopback_is_reached_without_the_proxy(server, monkeypatch):
 def test_there_is_no_default_endpoint(reward):
     with pytest.raises(ValidationError, match="base_url"):
         open_rubric(reward)
+
+
+def test_what_the_judge_says_before_its_score_is_its_reason(server):
+    with open_rubric(server.reward) as rubric:
+        assert reasons(rubric, "It limps.\nSCORE: 3", "Fine.\n**Score:** 9") == ["It limps.", "Fine."]

@@ -5,7 +5,7 @@ import pytest
 from rl.core.errors import UserError
 from rl.orchestrator.rewards.answers import exact, similarity
 from rl.orchestrator.rewards.functions import Attempt
-from tests.support.tables import grade, open_rubric, write_grader
+from tests.support.tables import grade, open_rubric, reasons, write_grader
 
 
 @pytest.mark.parametrize(
@@ -84,3 +84,13 @@ def test_a_function_that_cannot_load_is_refused_at_the_start(tmp_path, source, m
 def test_a_misspelled_built_in_gets_the_nearest():
     with pytest.raises(UserError, match="Did you mean number"):
         open_rubric("nubmer")
+
+
+def test_each_graders_reason_is_kept_under_its_name(tmp_path):
+    source = "def grade(completion): return {'reward': 0, 'reason': 'Rude.', 'pred': completion[:2]}"
+    with open_rubric(["number", write_grader(tmp_path, source)]) as rubric:
+        assert reasons(rubric, "So 1/4", "No", "17", answer=17) == [
+            "number: The final number is 0.25.\ngrade: Rude.\npred: So",
+            "number: No final number was found.\ngrade: Rude.\npred: No",
+            "grade: Rude.\npred: 17",
+        ]
