@@ -153,7 +153,7 @@ class ExampleReader:
             elif known is None and is_log:
                 raise UserError(
                     f"{where}: problem {written.id} is not one of this run's environment. Saved rollouts "
-                    "lack the environment's instructions, so give that of the run that wrote them."
+                    "lack its instructions, so give the environment of the run that wrote them."
                 )
             else:
                 problem, completion = _split(known or written, _chat(written), row, where)
