@@ -9,6 +9,8 @@ const MAIN_CHARTS = {
   "reward/mean": "Reward",
   "eval/reward/mean": "Held-out reward, with its 95% interval",
   ...parts,
+  teacher_kl: "KL to the teacher",
+  "pairs/accuracy": "Share of pairs in the right order",
   loss: "Loss",
   entropy: "Entropy",
   "completion/mean_tokens": "Tokens in a completion",

@@ -74,7 +74,8 @@ def _cut_off(config: RunConfig, curves: Curves) -> str | None:
 def _entropy_collapse(config: RunConfig, curves: Curves) -> str | None:
     values = curves["entropy"]
     # Training on fixed examples explores nothing, and is meant to grow sure of them.
-    if config.is_offline or len(values) < 2 * _FEW_STEPS:
+    # A student is meant to grow as sure as its teacher.
+    if config.is_offline or config.trainer.teacher or len(values) < 2 * _FEW_STEPS:
         return None
     first, latest = median(values[:_FEW_STEPS]), max(values[-_FEW_STEPS:])
     if latest >= first * _COLLAPSED_ENTROPY:
