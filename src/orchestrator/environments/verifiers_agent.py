@@ -58,6 +58,8 @@ class VerifiersAgent(AgentEnvironment):
             self._worker.cancel(number)
             raise
         result = answer.result()
+        if "timeout" in result:
+            raise TimeoutError(result["timeout"])
         if "error" in result:
             raise AgentFailed(result["error"])
         episode.state[_SCORE] = Score(result["reward"], result["scores"])

@@ -122,10 +122,12 @@ async def play(env: Any, agent: str, order: dict[str, Any]) -> dict[str, Any]:
         del os.environ[variable]
     traces = [trace for trace in episode.traces if trace.agent.name == agent]
     errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
+    # verifiers would grade what it has, although its clock also runs while our server is busy.
+    late = [trace.stop_condition for trace in episode.traces if trace.is_timeout]
+    if late or episode.is_timeout:
+        return {"timeout": f"A time limit of verifiers ran out: {late[0] if late else errors[-1].message}."}
     if not env.complete(episode):
-        return {
-            "error": f"{errors[-1].type}: {errors[-1].message}" if errors else "The episode ran out of time."
-        }
+        return {"error": f"{errors[-1].type}: {errors[-1].message}" if errors else "The episode failed."}
     if len(traces) != 1 or not traces[0].agent.trainable:
         return {"error": f"An episode must hold one trainable run of {agent}, and it has {len(traces)} runs."}
     trace = traces[0]

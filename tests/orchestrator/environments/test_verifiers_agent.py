@@ -39,7 +39,7 @@ def sleepers():
 
 
 def test_what_goes_wrong_in_an_episode_is_no_reward():
-    faults = ["endless", "grader", "hang", "", "crash"]
+    faults = ["endless", "grader", "hang", "slow grader", "slow harness", "", "crash"]
     args = VerifiersArgs(**TASKS, env_args={"taskset": {"faults": faults}, "agent": {"max_turns": 3}})
     model = ScriptedModel(chat_tokenizer(), lambda prompt, seed: "abcd")
     with closing(VerifiersAgent(args)) as environment:
@@ -60,6 +60,8 @@ def test_what_goes_wrong_in_an_episode_is_no_reward():
         broken, hung = play("grader"), play("hang", timeout=1)
         assert broken.reward is None and "the grader broke" in broken.error.message
         assert hung.reward is None and "more than 1 s" in hung.error.message
+        for late in map(play, ["slow grader", "slow harness"]):
+            assert (late.reward, late.error and late.error.kind) == (None, "timeout")
         wait_for(lambda: not sleepers(), 20)
         assert play("", count=4).reward == 1
         wait_for(lambda: worker.num_fds() <= descriptors, 20)

@@ -1,5 +1,6 @@
 """A verifiers 0.4 task set. Its harness needs no download, and starts a program only to hang."""
 
+import asyncio
 import os
 
 import httpx
@@ -19,6 +20,11 @@ class LetterTask(vf.Task[LetterData]):
             raise ValueError("the grader broke")
         return sum(character.isalpha() for character in trace.last_reply) / 8
 
+    @vf.reward(weight=0.0)
+    async def slow(self, trace: vf.Trace) -> float:
+        await asyncio.sleep(60 * (self.data.fault == "slow grader"))
+        return 0.0
+
     @vf.metric
     async def turns(self, trace: vf.Trace) -> float:
         return trace.num_turns
@@ -31,7 +37,9 @@ class LetterConfig(vf.TasksetConfig):
 class LetterTasks(vf.Taskset[LetterTask, LetterConfig]):
     def load(self):
         for index, fault in enumerate(self.config.faults):
-            yield LetterTask(LetterData(prompt=f"say {index}", fault=fault), self.config.task)
+            limits = {"slow grader": {"scoring": 0.2}, "slow harness": {"agent": 1}}.get(fault, {})
+            data = LetterData(prompt=f"say {index}", fault=fault, timeout=limits)
+            yield LetterTask(data, self.config.task)
 
 
 class TwoTurns(vf.Harness[vf.HarnessConfig]):
@@ -50,4 +58,5 @@ class TwoTurns(vf.Harness[vf.HarnessConfig]):
                 if answer.is_error:
                     return vf.ProgramResult(exit_code=1, stdout="", stderr=answer.text)
                 messages += [answer.json()["choices"][0]["message"], {"role": "user", "content": "more"}]
+        await asyncio.sleep(60 * (data.fault == "slow harness"))
         return vf.ProgramResult(exit_code=0, stdout="", stderr="")
