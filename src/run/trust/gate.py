@@ -37,6 +37,7 @@ _RESUMED_UNASKED = (
     "orchestrator.environment.args.",
     "orchestrator.offline.data",
 )
+_RUN_PROGRAMS = tuple(f"orchestrator.environment.args.{name}" for name in ("command", "venv"))
 
 
 class Untrusted(UserError):
@@ -114,6 +115,8 @@ class Gate:
 
     def _resumed_unasked(self, demand: Demand) -> bool:
         """For a run without a note: one of release 0.1, or one that came back in a new container."""
+        if demand.key in _RUN_PROGRAMS:
+            return False
         if demand.key == f"{REWARD}.type" and demand.value not in ("judge", "function"):
             return False
         return demand.key.startswith(_RESUMED_UNASKED) and _holds(self._launched, demand)

@@ -249,6 +249,13 @@ def test_a_run_without_a_note_resumes_where_it_was_written_as_in_the_release(jud
     assert_refused(RESUME, "code.py:grade")
 
 
+def test_a_run_without_a_note_does_not_choose_the_program_that_its_agent_is():
+    args = ENVIRONMENT["args"] | {"command": ["touch", "ran"]}
+    change_config("orchestrator.environment", {"id": "agent", "args": args})
+    as_if_launched_here(0)
+    assert_refused(f"{RESUME} --data problems.jsonl --dry-run", "args.command")
+
+
 def test_ones_own_run_needs_no_flag_and_its_id_gives_a_stranger_nothing(run, judge, monkeypatch):
     task = ["--data", "problems.jsonl", "--reward", "code.py:grade", "--eval.holdout", 0.5]
     run("own", *task, "--max-steps", 1, "--ckpt").succeeded()
