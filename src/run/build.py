@@ -91,7 +91,8 @@ class Builder:
             trainer.use_scratch(self.folder.scratch)
 
         def inexact_reason() -> str | None:
-            return self.inexact_reason(sampling.inexact_reason if sampling else None, trainer.inexact_reason)
+            of_sampling = sampling.inexact_reason if sampling else None
+            return self.inexact_reason(task, of_sampling, trainer.inexact_reason)
 
         evaluator = self._evaluator(task, sampling)
         source, source_parts = self._batch_source(data, sampling, record.grader)
@@ -325,12 +326,15 @@ class Builder:
                 "Starting a new buffer, and dropping %d groups that were queued or held.", unsettled
             )
 
-    def inexact_reason(self, of_sampling: str | None, of_training: str | None) -> str | None:
+    def inexact_reason(
+        self, task: Task | None, of_sampling: str | None, of_training: str | None
+    ) -> str | None:
         if self.plan.config.is_streaming:
             return "streaming batches take whichever groups finish first"
-        config = self.plan.config
-        of_grading = inexact_grading(config.orchestrator.environment) if config.needs_server else None
-        return of_grading or of_sampling or of_training
+        config, of_task = self.plan.config, None
+        if config.needs_server and task:
+            of_task = inexact_grading(config.orchestrator.environment) or task.inexact_reason
+        return of_task or of_sampling or of_training
 
     def _introduce(self, data: str, inexact_reason: str | None) -> None:
         config = self.plan.config

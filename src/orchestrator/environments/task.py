@@ -69,6 +69,12 @@ class Task(EnvironmentSet):
         self.held_out_rows = held_out_rows or {}
         """`held_out` as each environment gave it."""
 
+    @property
+    def inexact_reason(self) -> str | None:
+        """Why a built-in tool may not give the same result twice."""
+        tools = (tool for environment in self._environments.values() for tool in environment.tools)
+        return next(filter(None, (getattr(tool, "inexact_reason", None) for tool in tools)), None)
+
     def close(self) -> None:
         close_all(self._environments.values())
 

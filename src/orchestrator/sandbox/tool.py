@@ -17,6 +17,7 @@ _STOPPED = {
     "processes": "it had more than {0.processes} processes and threads",
     "output": "it printed more than {0.output_mb} MB",
 }
+_INEXACT = "the Python tool's programs may print something else another time, or meet a limit"
 # Hundreds of episodes may call at once, and each program may take all of its memory.
 _slots = threading.BoundedSemaphore(len(os.sched_getaffinity(0)))
 
@@ -39,6 +40,7 @@ def python_tool(*, max_characters: int = 4000, **limits: Any) -> Callable[[str],
         """Run a Python program and return what it prints. Each call starts afresh, with no network."""
         return _describe(_run(sandbox, code), sandbox.limits, max_characters)
 
+    python.inexact_reason = _INEXACT  # type: ignore[attr-defined]
     return python
 
 

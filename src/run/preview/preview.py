@@ -165,7 +165,7 @@ async def _preview(
         training=training,
         sampling=sampling,
         inexact_reason=builder.inexact_reason(
-            sampling.inexact_reason or teaching.inexact_reason, training.inexact_reason
+            task, sampling.inexact_reason or teaching.inexact_reason, training.inexact_reason
         ),
         sets_aside=holds_a_run and not (resume and resume.is_own),
     )

@@ -11,6 +11,7 @@ import pytest
 
 import rl
 from rl.model.chat.turns import ToolCall
+from rl.orchestrator.environments.task import Task
 from rl.orchestrator.environments.tools import Toolbox
 from rl.orchestrator.sandbox.config import Limits
 from rl.orchestrator.sandbox.sandbox import Sandbox, SandboxFailed
@@ -151,6 +152,13 @@ def test_without_a_working_sandbox_the_user_must_opt_out_by_name(tmp_path, monke
     assert python(ENDLESS) == "The program was stopped, because it ran for more than 0.3 s."
     child = python("import subprocess; subprocess.Popen(['sleep', '20']).pid")
     wait_for(lambda: not psutil.pid_exists(int(child)) or is_gone(psutil.Process(int(child))), 10)
+
+
+def test_a_task_with_the_tool_is_not_exact():
+    environment = rl.Environment()
+    assert Task({None: environment}, None, None).inexact_reason is None
+    environment.tools = (rl.python_tool(sandbox="none"),)
+    assert "Python tool" in Task({None: environment}, None, None).inexact_reason
 
 
 def test_the_tool_answers_as_a_console_would():
