@@ -96,6 +96,17 @@ def test_the_flag_takes_a_function_or_a_command_in_the_place_of_a_files(given, f
     assert environment(f"@{file}", "--data", "rows.csv").args.command == ["old"]
 
 
+def test_the_agent_may_stand_beside_the_id(tmp_path):
+    file, data = tmp_path / "run.toml", ["--data", "rows.csv"]
+    file.write_text('[orchestrator.environment]\nid = "agent"\ncommand = "old"\nargs = { max_calls = 3 }')
+    assert environment(f"@{file}", *data).args.command == ["old"]
+    args = environment(f"@{file}", "--agent", "a.py:run", *data).args
+    assert (args.agent, args.command, args.max_calls) == ("a.py:run", None, 3)
+    assert environment("--orchestrator.environment.agent", "a.py:run", *data).args.agent == "a.py:run"
+    file.write_text('[[orchestrator.environment]]\nid = "agent"\nagent = "a.py"\nargs.dataset_name = "rows"')
+    assert environment(f"@{file}")[0].args.agent == "a.py"
+
+
 def test_the_users_own_module_named_agent_still_wins(tmp_path, monkeypatch):
     flags = ["--orchestrator.environment.id", "agent", "--orchestrator.environment.args.dataset-name", "rows"]
     monkeypatch.syspath_prepend(tmp_path)

@@ -35,6 +35,8 @@ ALIASES: dict[str, Key] = {
 }
 _ID = ("orchestrator", "environment", "id")
 _COMMAND = (*_ARGS, "command")
+_BESIDE_ID = ("agent", "command")
+"""Arguments that may also stand directly under `[environment]`."""
 _AGENT = ("--agent", "RL_AGENT")
 _FUNCTION = re.compile(r"(\S+\.py|[\w.]+)(:\w+)?|.+\.py:\w+")
 _IMPLY_QA = ("--data", "--reward", "RL_DATA", "RL_REWARD")
@@ -77,6 +79,7 @@ def resolve_layers(layers: Layers) -> Settings:
 
 def merge_layers(layers: Layers, base: Table | None = None) -> Table:
     """`base` is what the caller will merge the result over."""
+    layers = Layers([*map(_agent_in_args, layers.files)], [*map(_agent_in_args, layers.overrides)])
     _note_replaced_rewards(layers)
     table = merge_all(layers.files, _ROOT)
     overrides = [_hoist_shared(layer.table, [layer], []) for layer in layers.overrides]
@@ -105,6 +108,8 @@ def _with_earlier_held_out(merged: Table, of_files: Table) -> Table:
 def _unalias(key: Key) -> Key:
     if len(key) > 1 and key[0] in TABLES and key[1] in (*SHARED_KEYS, "model_name"):
         key = key[1:]
+    if key[:-1] == _ARGS[:-1] and key[-1] in _BESIDE_ID:
+        return (*_ARGS, key[-1])
     return (*ALIASES.get(key[0], key[:1]), *key[1:])
 
 
@@ -155,6 +160,26 @@ def _implied_environment(overrides: Sequence[Layer], of_files: Any) -> Table:
         is_built_in = (has_agent or of_files == "agent") and not AgentConfig.is_shadowed()
         return dict(nest(_ID, "agent" if is_built_in else "qa"))
     return {}
+
+
+def _agent_in_args(layer: Layer) -> Layer:
+    def moved(environment: Any) -> Any:
+        if isinstance(environment, list):
+            return [*map(moved, environment)]
+        if not isinstance(environment, dict) or environment.get("id", "agent") != "agent":
+            return environment
+        args = environment.get("args", {})
+        # One that stands in both places stays, and is refused.
+        names = [name for name in _BESIDE_ID if name in environment and not has(args, (name,))]
+        if not names or not isinstance(args, dict):
+            return environment
+        rest = {name: value for name, value in environment.items() if name not in names}
+        return rest | {"args": args | {name: environment[name] for name in names}}
+
+    if (given := get(layer.table, _ARGS[:-1])) is None:
+        return layer
+    orchestrator = layer.table["orchestrator"] | {"environment": moved(given)}
+    return Layer(layer.source, layer.table | {"orchestrator": orchestrator})
 
 
 def _function_or_command(layer: Layer) -> Layer:
