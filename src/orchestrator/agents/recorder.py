@@ -179,7 +179,8 @@ class Recorder:
             self._tokens += tokens
             self.met_limit |= is_cut and max_tokens == left
             reply = whole_turn(request, sampled.turn, seed, "length" if is_cut else "stop", index)
-            return Call((*name, index), context, sampled, reply, is_cut and tokens != asked)
+            is_own_limit = tokens == asked and asked not in (self._rollout.max_tokens, left)
+            return Call((*name, index), context, sampled, reply, is_cut and not is_own_limit)
 
         calls = await gather_or_cancel(map(choice, range(request.n)))
         # Identical calls are answered in turn, so whoever continues one finds all those before it.

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import openai
+
 from ...core.errors import RunError
 from ...core.records import Branch, RolloutRequest, Score, Trace
 from ...core.text import printable
@@ -93,13 +95,22 @@ class AgentPlayer:
             refused = f" Its last call was refused: {recorder.refusal}" if recorder.refusal else ""
             raise recorder.no_room or error or AgentFailed(f"The agent never called the model.{refused}")
         if error is None:
+            if recorder.refusal:
+                self._tell_once(
+                    f"An agent is graded although its call was refused: {recorder.refusal}", "400"
+                )
             return None
         # Some frameworks try a refused call again and again, with ever longer pauses.
         is_retrying = isinstance(error, TimeoutError) and recorder.is_over_limit
         if not (isinstance(error, AgentRaised) or is_retrying) or recorder.refusal:
             raise error
+        # Of parallel calls, the others are also left behind when one leads to an exception.
+        if recorder.has_abandoned_call and (
+            not recorder.is_parallel or isinstance(error.__cause__, openai.APITimeoutError | TimeoutError)
+        ):
+            raise TimeoutError(f"The agent gave up waiting for the model. {error}")
         # Frameworks raise when a call is refused or cut off.
-        if recorder.is_over_limit or recorder.no_room or recorder.last_call.reply.finish_reason == "length":
+        if recorder.is_over_limit or recorder.no_room or recorder.last_call.is_cut_by_run:
             self._tell_once(f"An agent that met a limit is graded as it stands. {error}", "limit")
             return None
         if self._limits.error_reward is None:

@@ -24,6 +24,12 @@ def saying(text="four"):
     return ScriptedModel(chat_tokenizer(), lambda prompt, seed: text)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _warm():
+    """openai imports much at its first call, which must not count against a test's short timeout."""
+    play(five_turns, saying())
+
+
 async def stubborn(client):
     while True:
         with suppress(openai.BadRequestError):
@@ -148,6 +154,43 @@ def test_error_reward_is_for_an_agent_that_raises_after_a_call():
     assert failed.reward is None and "late, at URL/ with KEY" in failed.error.message
     (rollout,) = play(raises_late, saying(), error_reward=-0.5)
     assert (rollout.reward, rollout.scores, rollout.sampled_tokens) == (-0.5, {"agent_raised": 1.0}, 5)
+
+
+@pytest.mark.parametrize(("own", "of_run", "reward"), [(None, 2, 1.0), (2, 2, 1.0), (2, 9, None)])
+def test_only_the_runs_own_limit_excuses_raising_after_a_cut_off_reply(own, of_run, reward):
+    async def agent(client):
+        await say(client, "hi", max_tokens=own)
+        raise KeyError("a bug")
+
+    assert play(agent, saying(), max_tokens=of_run)[0].reward == reward
+
+
+def test_an_agent_that_gives_up_on_a_slow_server_gets_no_error_reward():
+    async def script(prompt, seed):
+        if "slow" in prompt:
+            arrived.set()
+            await asyncio.sleep(60)
+        return "a"
+
+    async def agent(client):
+        await say(client, "hi")
+        call = asyncio.create_task(say(client, "slow"))
+        await asyncio.to_thread(arrived.wait, 60)
+        await asyncio.wait_for(call, 0.01)
+
+    arrived = threading.Event()
+    (rollout,) = play(agent, ScriptedModel(chat_tokenizer(), script), error_reward=-1)
+    assert (rollout.reward, rollout.error and rollout.error.kind) == (None, "timeout")
+
+
+def test_a_refusal_that_the_agent_swallows_is_told(caplog):
+    async def agent(client):
+        await say(client, "hi")
+        with suppress(openai.BadRequestError):
+            await say(client, "hi", tool_choice="required")
+
+    play(agent, saying(), count=2)
+    assert caplog.text.count("a call cannot be forced") == 1
 
 
 def test_waiting_for_the_model_is_not_the_agents_time():
