@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .adapter_files import Factors
-from .experts import is_experts
+from .experts import is_experts, redirect
 
 # Recurrent layers read these in float32. Rounded, they would be off by the same amount at every token.
 _DECAYS = ("A_log", "dt_bias")
@@ -33,6 +33,15 @@ def round_embeddings(model: nn.Module, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(partial(_rounded, dtype))
+            # Gemma multiplies the rows by a scale, and takes both in the precision of the weight.
+            if isinstance(scale := getattr(module, "embed_scale", None), Tensor):
+                scale.copy_(scale.to(dtype))
+            if type(module) is not nn.Embedding:
+                redirect(module, {nn.functional.embedding: partial(_look_up, dtype)})
+
+
+def _look_up(dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
+    return nn.functional.embedding(*args, **kwargs).to(dtype)
 
 
 def _rounded(dtype: torch.dtype, module: nn.Module, inputs: object, rows: Tensor) -> Tensor:

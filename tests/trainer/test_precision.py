@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rl.model import devices
 from rl.model.devices import pick_dtype
@@ -11,10 +12,12 @@ from rl.model.kernels.rounded_head import RoundedHead
 from rl.model.kernels.tree_attention import BLOCK_NODES
 from rl.model.precision import dither
 from rl.model.source import ModelSource
+from rl.model.tree import build_rows
 from rl.trainer.communicator import Communicator
 from rl.trainer.config import TrainerConfig
 from rl.trainer.model import TrainedModel
 from rl.trainer.optimizer import Optimizer
+from tests.support.architectures import build_family
 from tests.support.models import ARCHITECTURES, build_model
 from tests.support.samples import gradient_of, make_batch, make_trainer, relative_error, train
 
@@ -107,6 +110,17 @@ def test_dither_leaves_the_rounded_weights_and_lets_them_follow_a_small_update()
     assert weights.bfloat16().equal(start.bfloat16()) and weights[:2].equal(start[:2])
     assert share_that_arrives(start) < 0.1 and 0.97 < share_that_arrives(weights) < 1.03
     assert dithered(start[777:]).equal(weights[777:])
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "qwen3_5_moe", "nemotron_h"])
+def test_dithered_master_weights_compute_the_same_bits_as_the_published_ones(tmp_path, family):
+    file = build_family(tmp_path, family) / "model.safetensors"
+    save_file({name: each.bfloat16() for name, each in load_file(file).items()}, file, {"format": "pt"})
+    trained = make_trainer(tmp_path, dtype="bfloat16", loss={"kl_coef": 0.1})._trained
+    rows, master = build_rows([tuple(range(5, 25))]), trained.language_model.get_input_embeddings().weight
+    assert not master.equal(master.bfloat16().float())
+    with torch.no_grad(), trained.reference() as reference:
+        assert trained.scorer.states(rows).equal(reference.states(rows))
 
 
 @pytest.mark.parametrize(("device", "expected"), [("cpu", True), ("meta", False)])
