@@ -78,7 +78,7 @@ class Completion:
     tool_calls: tuple[Message, ...] = ()
     """From a chat endpoint that was given tools."""
     turn: Mapping[str, Any] | None = None
-    """Its `text`, `reasoning` and `content`, from a server of ours whose chat format read them."""
+    """Its parts, from a server of ours whose chat format read them."""
     usage: Usage | None = None
     """From a chat endpoint, which gives no ids to count."""
 

@@ -103,8 +103,8 @@ class _Routes:
 
     async def models(self, _: Request) -> Response:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "rl"}
-        limit = self._engine.model.max_model_len
-        return JSONResponse({"object": "list", "data": [{**card, "max_model_len": limit}]})
+        card |= {"max_model_len": self._engine.model.max_model_len, "tool_format": self._chat.tool_format}
+        return JSONResponse({"object": "list", "data": [card]})
 
     async def completions(self, request: Request) -> Response:
         return await self._complete(request, CompletionRequest)

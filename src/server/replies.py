@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 
 from ..core.records import Usage
@@ -43,6 +43,9 @@ class TurnParser:
             return Delta(part.content, part.reasoning)
         turn = self._chat.read(self._prompt, ids, request.callable_tools, request.stop_strings)
         whole = whole_turn(request, turn, secrets.randbits(63), chunk.finish_reason, chunk.index)
+        if request.callable_tools and not request.stream:
+            calls = {"tool_calls": list(map(asdict, turn.tool_calls)), "message": self._chat.message(turn)}
+            return replace(whole, choice_fields={"turn": _parts(turn) | calls})
         if chunk.index not in self._streams:
             return whole
         rest = self._streams[chunk.index].finish(replace(turn, content=whole.content))
@@ -53,7 +56,11 @@ class TurnParser:
         turn = self._chat.read(self._prompt, ids, (), self._request.stop_strings)
         if (turn.text, turn.content) == (content, Turn.from_text(content).content):
             return {}
-        return {"turn": {"text": turn.text, "reasoning": turn.reasoning, "content": turn.content}}
+        return {"turn": _parts(turn)}
+
+
+def _parts(turn: Turn) -> Json:
+    return {"text": turn.text, "reasoning": turn.reasoning, "content": turn.content}
 
 
 class Reply:

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from starlette.testclient import TestClient
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rl import Environment, RolloutRequest, run_rollouts
 from rl.server.engine.generation import Generation
 from rl.server.engine.sampling import Token
 from tests.support.models import ARCHITECTURES
@@ -150,6 +151,27 @@ def test_openai_agents_calls_a_tool_and_gets_its_answer(served, says, api, strea
     assert f"Wait.\n{CALL}<|im_end|>\n<|im_start|>user\n<tool_response>\n3\n" in prompts[1]
     if api == "OpenAIResponsesModel":
         assert THOUGHT in prompts[1]
+
+
+def test_an_environment_gets_the_same_prompts_and_turns_by_chat_as_in_training(served, says):
+    def add(a: int, b: int) -> int:
+        return a + b
+
+    class Adding(Environment):
+        tools, max_turns = (add,), 3
+
+        def score(self, episode):
+            return float(episode.content == "It is 3." and episode.completion == f"{THOUGHT}It is 3.")
+
+    async def run(**options):
+        async with openai.AsyncOpenAI(base_url=served[0].base_url, api_key="none") as client:
+            requests = RolloutRequest.from_dataset([{"prompt": "1 and 2"}])
+            return await run_rollouts(Adding(), requests, client, **options)
+
+    prompts = says(f"{THOUGHT}Wait.\n{CALL}", BROKEN, f"{THOUGHT}It is 3.")
+    (by_chat,), (by_ids,) = asyncio.run(run()), asyncio.run(run(tokenizer=served[1]))
+    assert (by_chat.reward, by_chat.completion) == (1.0, by_ids.completion)
+    assert "<tools>" in prompts[0] and prompts[:2] == prompts[3:5] and len(prompts) == 6
 
 
 def test_a_streamed_response_is_valid_and_adds_up_to_the_whole_one(served, says):

@@ -10,6 +10,7 @@ import openai
 
 from ...core.errors import RunError
 from ...core.records import Completion, FinishReason, Message, Usage
+from ...model.chat.calls import TEXT
 from ...model.chat.history import reasoning_of
 from .connection import (
     NO_STOP,
@@ -50,6 +51,21 @@ class Endpoint:
         self._template_kwargs = template_kwargs
         self._refused: set[str] = set()
         self._rate_limit = RateLimitWaiter(str(client.base_url)) if waits else None
+        self._asking = asyncio.Lock()
+        self._reads_calls: bool | None = None
+
+    async def reads_calls(self) -> bool:
+        """Whether it is a server of ours that knows the model's own tool format. Others may ignore tools."""
+        async with self._asking:
+            if self._reads_calls is None:
+                try:
+                    cards = await asyncio.wait_for(_cards(self._client), self._timeout)
+                except (openai.APIStatusError, ValueError):
+                    cards = []
+                except (TimeoutError, openai.APIError) as error:
+                    raise RequestFailed(f"The server did not list its models: {error!r}") from None
+                self._reads_calls = any(card.get("tool_format", TEXT.name) != TEXT.name for card in cards)
+            return self._reads_calls
 
     async def complete(
         self,
@@ -142,16 +158,20 @@ class Endpoint:
         return answer
 
 
+async def _cards(client: openai.AsyncOpenAI) -> list[dict[str, Any]]:
+    listing = await client.get("/models", cast_to=object)
+    entries = listing.get("data") if isinstance(listing, dict) else None
+    return [entry for entry in entries or () if isinstance(entry, dict)]
+
+
 async def served_model(client: openai.AsyncOpenAI, how_to_name: str) -> str:
     """The one model that the server lists."""
     try:
-        listing = await client.get("/models", cast_to=object)
+        names = [str(card.get("id")) for card in await _cards(client)]
     except openai.APIStatusError as error:
         raise RunError(f"{_status_error(error)} Name the model with {how_to_name}.") from None
     except openai.APIError as error:
         raise RunError(f"Cannot reach {client.base_url}: {error.__cause__ or error}") from None
-    entries = listing.get("data") if isinstance(listing, dict) else None
-    names = [str(entry.get("id")) for entry in entries or () if isinstance(entry, dict)]
     if len(names) != 1:
         shown = ", ".join(names[:8]) or "no model"
         raise RunError(f"{client.base_url} lists {shown}. Choose one with {how_to_name}.")
@@ -183,7 +203,7 @@ def _read_chat(answer: dict[str, Any]) -> Completion:
     if reason in ("abort", "error", "content_filter") or not isinstance(text, str):
         raise RequestFailed(f"The server gave no usable text (finish_reason {reason!r}).")
     turn = choice.get("turn")
-    is_ours = isinstance(turn, dict) and turn.keys() == {"text", "reasoning", "content"}
+    is_ours = isinstance(turn, dict) and turn.keys() >= {"text", "reasoning", "content"}
     finish: FinishReason = "length" if reason == "length" else "stop"
     reasoning = reasoning_of(choice["message"])
     return Completion((), (), text, finish, reasoning, calls, turn if is_ours else None, _usage(answer))

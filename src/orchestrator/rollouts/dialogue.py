@@ -13,7 +13,7 @@ from ...model.chat.history import tools_as_text
 from ...model.chat.reader import TurnReader
 from ...model.chat.template import Tools
 from ...model.chat.thoughts import THINK
-from ...model.chat.turns import Turn
+from ...model.chat.turns import ToolCall, Turn
 from ..clients.connection import Completer, NoRoom, RequestFailed, Stop
 from ..clients.endpoint import Endpoint
 
@@ -160,18 +160,28 @@ class ChatDialogue:
         seed = turn_seed(self.request, self._turns)
         self._turns += 1
         messages = _history(messages, self._own)
+        as_text = bool(tools) and not await self.endpoint.reads_calls()
         completion = await self.endpoint.chat(
-            tools_as_text(messages, tools) if tools else messages,
+            tools_as_text(messages, tools) if as_text else messages,
             seed=seed,
             temperature=self.request.temperature,
             top_p=self.request.top_p,
             max_tokens=self.request.max_tokens,
             stop=self.request.stop,
+            fields={"tools": list(tools)} if tools and not as_text else None,
         )
-        turn = Turn(**completion.turn) if completion.turn else Turn.from_text(completion.text)
-        if tools:
+        turn = turn_of(completion)
+        if as_text:
             said = TurnReader(THINK, TEXT).read("", turn.content, tools)
             turn = replace(turn, content=said.content, tool_calls=said.tool_calls)
-        self._own[turn.text] = {"content": completion.text}
-        reasoning = completion.reasoning or turn.reasoning
-        return replace(turn, reasoning=reasoning, is_cut_off=completion.finish_reason == "length")
+        self._own[turn.text] = (completion.turn or {}).get("message", {"content": completion.text})
+        return replace(turn, is_cut_off=completion.finish_reason == "length")
+
+
+def turn_of(completion: Completion) -> Turn:
+    """For a chat endpoint's reply."""
+    if parts := completion.turn:
+        calls = tuple(ToolCall(**call) for call in parts.get("tool_calls", ()))
+        return Turn(parts["text"], parts["reasoning"], parts["content"], calls)
+    turn = Turn.from_text(completion.text)
+    return replace(turn, reasoning=completion.reasoning or turn.reasoning)

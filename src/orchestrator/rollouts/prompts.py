@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from ...core.records import Message
 from ...core.seeds import derive_seed
 from ...model.chat.format import ChatFormat
-from ...model.chat.turns import ToolCall, Turn
+from ...model.chat.turns import ToolCall
 from ...protocol.requests import ChatRequest
 from ...protocol.turns import format_for
 from ..agents.history import Context, Sampled, gist
 from ..agents.recorder import Prompt
 from ..clients.connection import NoRoom
-from .dialogue import ChatDialogue, Dialogue, TokenDialogue, sample_turn
+from .dialogue import ChatDialogue, Dialogue, TokenDialogue, sample_turn, turn_of
 
 _CHARACTERS_PER_TOKEN = 16
 """Far more than text has on average."""
@@ -98,9 +98,8 @@ class _ChatPrompt:
             stop=(*rollout.stop, *request.stop_strings),
             fields=request.model_dump(include=passed_on, exclude_defaults=True),
         )
-        turn = Turn(**completion.turn) if completion.turn else Turn.from_text(completion.text)
-        calls = tuple(map(_read_call, completion.tool_calls))
-        turn = replace(turn, reasoning=completion.reasoning or turn.reasoning, tool_calls=calls)
+        turn, calls = turn_of(completion), tuple(map(_read_call, completion.tool_calls))
+        turn = replace(turn, tool_calls=turn.tool_calls or calls)
         message: Message = {"role": "assistant", "content": completion.text}
         if completion.reasoning:
             message["reasoning_content"] = completion.reasoning
