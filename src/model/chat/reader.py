@@ -1,7 +1,7 @@
 """Reading a turn. transformers' response parser cuts it into regions, by a template made of the formats."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -32,8 +32,10 @@ class TurnReader:
         calls: list[ToolCall] = []
         for number, (field, value) in enumerate(regions, 1):
             is_last = number == len(regions)
-            if field == "content":
+            if field == "content" and value:
                 said.append(value)
+            elif field == "syntax" and said and not said[-1].endswith("\n"):
+                said.append("\n")  # Or else 5 in one message and 3 in the next would be graded as 53.
             elif field == "reasoning":
                 # Whatever comes before the end of a thought was a part of it.
                 if not is_last or _ends_with(self.thoughts.closing, text):
@@ -147,7 +149,8 @@ class _Outlet:
         self._held = ""
 
     def take(self, events: Iterable[_Event]) -> str:
-        self._held += "".join(self._chunks(events))
+        for event in events:
+            self._held += self._text_of(event)
         if self._sent:
             text = self._held.rstrip()
         elif self._holds and self._held.lstrip().startswith(self._holds):
@@ -164,7 +167,8 @@ class _Outlet:
         _, found, rest = whole.partition(sent) if sent else ("", "all", whole)
         return rest if found else ""
 
-    def _chunks(self, events: Iterable[_Event]) -> Iterator[str]:
-        return (
-            each["text"] for each in events if each["type"] == "region_chunk" and each["field"] == self._field
-        )
+    def _text_of(self, event: _Event) -> str:
+        if event["type"] == "region_chunk" and event["field"] == self._field:
+            return str(event["text"])
+        is_between = (event["type"], event["field"], self._field) == ("region_close", "syntax", "content")
+        return "\n" * bool(is_between and (self._sent or self._held) and not self._held.endswith("\n"))

@@ -86,6 +86,15 @@ def test_a_stream_adds_up_to_the_turn_however_it_is_cut(name):
             assert "".join(delta.reasoning for delta in deltas) == (turn.reasoning or "")
 
 
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_the_messages_of_one_turn_do_not_run_together(size):
+    chat = family_tokenizer("gptoss").chat
+    text = "<|channel|>commentary<|message|>Not 5<|end|><|start|>assistant<|channel|>final<|message|>3"
+    stream = chat.stream("")
+    streamed = [stream.feed(text[start : start + size]).content for start in range(0, len(text), size)]
+    assert read(chat, text, ()).content == "".join(streamed) == "Not 5\n3"
+
+
 def test_think_tags_are_read_as_the_rewards_have_always_read_them():
     chat, rng = chat_tokenizer().chat, random.Random(0)
     for _ in range(300):
