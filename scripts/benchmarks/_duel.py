@@ -38,6 +38,8 @@ class Measured:
     wall_seconds: float = 0.0
     """From the launch until the last of the rows was written."""
     peak_bytes: int = 0
+    cpu_seconds: dict[int, float] = field(default_factory=dict)
+    """What all processes had used, by the number of rows that there were."""
 
     def column(self, name: str) -> list[float]:
         return [row[name] for row in self.rows]
@@ -131,6 +133,8 @@ def measure(command: list, folder: Path, is_done: IsDone) -> Measured:
                     result.peak_bytes = max(result.peak_bytes, sum(each.memory_info().rss for each in family))
                 if len(rows := _read_rows(folder / "metrics.jsonl")) > len(result.rows):
                     result.rows, result.wall_seconds = rows, time.perf_counter() - started
+                    with suppress(psutil.NoSuchProcess):
+                        result.cpu_seconds[len(rows)] = sum(sum(each.cpu_times()[:2]) for each in family)
                 if status == 0 or is_done(rows):
                     return result
                 if status is not None:

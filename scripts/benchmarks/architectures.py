@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks._duel import ROUNDS, run_ours
+from benchmarks._duel import ROUNDS, Measured, run_ours
 from benchmarks._figures import meets, spread
 
 from rl.model.experts import find_experts
@@ -60,19 +60,33 @@ MODELS = {
 
 
 def main() -> bool:
-    seconds = {name: [] for name in MODELS}
+    runs = {name: [] for name in MODELS}
     with tempfile.TemporaryDirectory() as scratch:
         args = {name: prepare(Path(scratch), name) for name in MODELS}
         for _ in range(ROUNDS):
             for name in MODELS:
                 print(name, flush=True)
-                # Without the first step, in which a run takes its memory.
-                seconds[name].append(median(run_ours(args[name], lambda rows: False).column("time/step")[1:]))
-    dense = seconds.pop(DENSE)
-    print(f"Seconds a step of {DENSE}: {spread(dense)}.")
-    ratios = {name: [a / b for a, b in zip(own, dense, strict=True)] for name, own in seconds.items()}
-    met = [meets(f"A step of {name}, to that", ratios[name], at_most=2) for name in ratios]
+                runs[name].append(run_ours(args[name], lambda rows: len(rows) >= STEPS - 1))
+                print(f"       {cpu_time(runs[name][-1]):.2f} s of processor time a step", flush=True)
+    dense, met = runs.pop(DENSE), []
+    for name, own in runs.items():
+        pairs = list(zip(own, dense, strict=True))
+        print(
+            f"{name}, to {DENSE} in processor time: {spread([cpu_time(a) / cpu_time(b) for a, b in pairs])}."
+        )
+        met.append(meets("  On the clock", [wall_time(a) / wall_time(b) for a, b in pairs], at_most=2))
     return all(met)
+
+
+def wall_time(run: Measured) -> float:
+    """Of a step, without the first, in which a run takes its memory."""
+    return median(run.column("time/step")[1:])
+
+
+def cpu_time(run: Measured) -> float:
+    """The same in processor time, which other work on the machine changes far less."""
+    first, *_, last = run.cpu_seconds
+    return (run.cpu_seconds[last] - run.cpu_seconds[first]) / (last - first)
 
 
 def prepare(folder: Path, name: str) -> list[str]:
