@@ -53,10 +53,13 @@ class ModelSource:
         return self.pin.startswith("sha256:")
 
 
-def resolve_model(config: ModelConfig, *, weights: bool = True) -> ModelSource:
-    """Check a model's or an adapter's folder, or fetch a hub model, perhaps without weights."""
+def resolve_model(config: ModelConfig, *, weights: bool = True, loads: bool = True) -> ModelSource:
+    """Check a model's or an adapter's folder, or fetch a hub model, perhaps without weights.
+
+    Unless `rl` itself `loads` it, it may have any quantisation.
+    """
     source = _resolve(config, weights)
-    if quantisation := quantisation_of(source.path):
+    if loads and (quantisation := quantisation_of(source.path)):
         logger.warning(
             "%s is quantised with %s. That is undone as it loads: it runs, trains and is saved as plain "
             "weights, which take more memory.",

@@ -127,9 +127,8 @@ def start_serving(
             length = inference.max_model_len or _longest_sequence(config, source)
             inference = inference.model_copy(update={"max_model_len": length, "gpus": _vllm_gpus(config)})
             sleeps, patience = trains and vllm_shares_gpus(config), client.connect_timeout
-            plain = cleanup.enter_context(
-                _plain(source, RunFolder(config.output_dir).scratch if trains else None)
-            )
+            scratch = RunFolder(config.output_dir).scratch
+            plain = cleanup.enter_context(_plain(source, scratch)) if trains else source
             programs = vllm_programs(plain, inference, _adapters(config), sleeps=sleeps, settled=settled)
             logger.info("Starting vLLM, which may take minutes.")
         else:
@@ -142,15 +141,14 @@ def start_serving(
 
 
 @contextmanager
-def _plain(source: ModelSource, scratch: Path | None) -> Iterator[ModelSource]:
+def _plain(source: ModelSource, scratch: Path) -> Iterator[ModelSource]:
     """vLLM would keep a quantisation, and could then take none of the trainer's weights."""
     if not quantisation_of(source.path):
         yield source
         return
     from .export import write_plain
 
-    if scratch:
-        scratch.mkdir(exist_ok=True)
+    scratch.mkdir(exist_ok=True)
     with TemporaryDirectory(prefix="rl-plain-", dir=scratch) as name:
         logger.info("Writing a plain copy of %s for vLLM, in %s.", source.name, name)
         with writing(folder := Path(name).resolve()):

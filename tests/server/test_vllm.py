@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rl.core.errors import UserError
 from rl.run.serving import Serving
 from rl.trainer.trainer import Trainer
-from tests.support.runs import is_gone, wait_for
+from tests.support.runs import is_gone, rl, wait_for
 from tests.support.sources import quantise_fp8, tensors_in
 from tests.support.stand_ins import Vllm, serving
 
@@ -133,6 +134,22 @@ def test_on_one_gpu_vllm_sleeps_while_the_trainer_works_and_wakes_to_its_weights
         "GPU-none",
     )
     assert value(start, "--kv-cache-memory-bytes") == str(2**29)
+
+
+def test_an_evaluation_hands_vllm_a_quantised_model_as_it_is(tiny_model, tmp_path, monkeypatch):
+    source = shutil.copytree(tiny_model, tmp_path / "awq")
+    config = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    (data := tmp_path / "data.jsonl").write_text('{"prompt": "a", "answer": "b"}')
+
+    def programs(model, *_, **__):
+        raise UserError(f"vLLM is given {model.path}")
+
+    monkeypatch.setattr("rl.run.serving.find_vllm", lambda: "vllm")
+    monkeypatch.setattr("rl.run.serving.vllm_programs", programs)
+    flags = ["eval", source, "--data", data, "--reward", "exact", "--inference.device", "cpu"]
+    assert "cannot undo" in " ".join(rl(*flags).output.split())
+    assert str(source) in "".join(rl(*flags, *ENGINE[:2]).output.partition("vLLM is given")[2].split())
 
 
 def test_vllm_starts_from_a_plain_copy_of_a_quantised_model(

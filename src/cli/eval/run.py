@@ -127,7 +127,7 @@ async def _on_own_server(
     config: RunConfig, task: Task, today: datetime.date | None
 ) -> AsyncIterator[tuple[Sampler, str]]:
     orchestrator = config.orchestrator
-    source = resolve_model(config.model)
+    source = resolve_model(config.model, loads=config.inference.engine != "vllm")
     with start_serving(config, source, config.inference.threads, trains=False) as serving:
         tokenizer = load_tokenizer(source.path, config.model.chat_template_kwargs, today)
         refuse_unembedded_tokens(tokenizer, task.train, task.held_out)
