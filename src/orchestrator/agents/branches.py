@@ -8,22 +8,21 @@ from .history import Call, gist
 
 def traces_of(calls: Sequence[Call]) -> tuple[Trace, ...]:
     """A call extends a trace that its prompt begins with, or starts one. So each token is trained once."""
-    traces: list[Trace] = []
+    ending_in: dict[Call, Trace] = {}
     with_ids = (call for call in calls if call.sampled.prompt_ids)
     for call in sorted(with_ids, key=lambda call: (len(call.sampled.prompt_ids), call.name)):
         prompt, completion = call.sampled.prompt_ids, call.sampled.completion
-        starts = [trace for trace in traces if prompt[: len(trace.token_ids)] == trace.token_ids]
-        start = max(starts, key=lambda trace: len(trace.token_ids), default=Trace((), (), ()))
+        ends = [end for end, trace in ending_in.items() if prompt[: len(trace.token_ids)] == trace.token_ids]
+        end = max(ends, key=lambda end: len(ending_in[end].token_ids), default=None)
+        start = Trace((), (), ()) if end is None else ending_in.pop(end)
         added = len(prompt) - len(start.token_ids)
-        traces = [trace for trace in traces if trace is not start]
-        traces.append(
-            Trace(
-                prompt + completion.token_ids,
-                start.trainable + (False,) * added + (True,) * len(completion.token_ids),
-                start.logprobs + (0.0,) * added + completion.logprobs,
-            )
+        ending_in[call] = Trace(
+            prompt + completion.token_ids,
+            start.trainable + (False,) * added + (True,) * len(completion.token_ids),
+            start.logprobs + (0.0,) * added + completion.logprobs,
         )
-    return tuple(traces)
+    # Not by tokens: once a template has dropped old reasoning, a later turn has the shorter prompt.
+    return tuple(ending_in[end] for end in sorted(ending_in, key=lambda end: len(end.messages)))
 
 
 def branch_ends(calls: Sequence[Call]) -> list[Call]:

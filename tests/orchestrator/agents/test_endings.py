@@ -195,10 +195,13 @@ def test_a_refusal_that_the_agent_swallows_is_told(caplog):
 
 def test_waiting_for_the_model_is_not_the_agents_time():
     async def slow(prompt, seed):
-        await asyncio.sleep(0.3)
+        await asyncio.sleep(2.5)
         return "a"
 
-    assert play(five_turns, ScriptedModel(chat_tokenizer(), slow), timeout=1.2)[0].reward == 1.0
+    async def agent(client):
+        await say(client, "hi")
+
+    assert play(agent, ScriptedModel(chat_tokenizer(), slow), timeout=2)[0].reward == 1.0
 
 
 def test_a_failure_of_the_server_is_not_hidden_by_the_agent():

@@ -71,6 +71,23 @@ def test_a_template_that_drops_old_reasoning_starts_a_trace():
     assert len(rollout.branches) == 1
 
 
+def test_a_later_turn_is_trained_later_although_its_prompt_has_lost_the_reasoning():
+    async def agent(client):
+        tools = [{"type": "function", "function": {"name": "add"}}]
+        messages = [{"role": "user", "content": "hi"}]
+        for reply in ({"role": "tool", "content": "3"}, {"role": "user", "content": "sure?"}, {}):
+            answer = await client.chat.completions.create(model="any", messages=messages, tools=tools)
+            messages += [answer.choices[0].message, reply]
+
+    tokenizer = family_tokenizer("qwen3")
+    turns = [f"<think>\n{'so ' * 99}\n</think>\n\n{text}<|im_end|>" for text in (CALL, "3", "yes")]
+    remaining = iter(turns)
+    model = ScriptedModel(tokenizer, lambda *_: tokenizer.encode(next(remaining)))
+    (rollout,) = play(agent, model)
+    assert len(model.calls[2]["prompt_ids"]) < len(model.calls[1]["prompt_ids"])
+    assert [trained_text(model, trace) for trace in rollout.traces] == [turns[0] + turns[1], turns[2]]
+
+
 def test_parallel_calls_are_branches_whenever_they_come():
     model = by_seed()
     first, again = (play(parallel, model, count=4) for _ in range(2))
@@ -117,7 +134,7 @@ def test_identical_calls_differ_and_ids_and_times_repeat():
 @pytest.mark.parametrize("says_so", [True, False])
 def test_a_retry_after_a_timeout_adds_no_turn(says_so):
     async def slow(prompt, seed):
-        await asyncio.sleep(0.8)
+        await asyncio.sleep(0.8 if says_so else 2)
         return f"r{seed}"
 
     async def agent(client):
@@ -125,7 +142,7 @@ def test_a_retry_after_a_timeout_adds_no_turn(says_so):
             return await say(client.with_options(timeout=0.4, max_retries=8), "hi")
         with pytest.raises(openai.APITimeoutError):
             await say(client.with_options(timeout=0.4), "hi")
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(1)
         return await say(client, "hi")
 
     model = ScriptedModel(chat_tokenizer(), slow)
