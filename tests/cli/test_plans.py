@@ -227,6 +227,7 @@ def environment(**args):
         ([RL, environment(answer_column="result")], "Stage 2: "),
         ([RL, {"task": "sai"}], "Stage 2: No problem has the task 'sai'"),
         ([RL, {"trainer": {"lora": {"target_modules": ["q"]}}}], "names 'q'"),
+        ([environment(eval_dataset_name="test.jsonl")] * 2, "Give only one of the two"),
         ([], "stages must be a list of tables"),
     ],
 )
@@ -294,6 +295,8 @@ def test_a_stage_after_sft_starts_a_new_buffer(project, twin):
     flags = ["--algorithm", "grpo", "--orchestrator.rollouts-per-example", 4, "--max-steps", 1]
     rl("stage", first, "--output-dir", out, *flags).succeeded()
     assert weights(out) == weights(twin.folder / "stages/2/checkpoints/step_1")
+    # The other way round, the buffer's and the sampler's saved keys are left out.
+    rl("stage", out, "--algorithm", "sft", "--output-dir", project.root / "back", "--dry-run").succeeded()
 
 
 def test_a_new_run_sets_a_plan_aside_and_a_plan_never_resumes_a_single_run(project, twin, one_process):

@@ -131,6 +131,8 @@ def read_plan(layers: Layers) -> StagePlan:
             _refuse_leak(config, [stage.config for stage in stages])
             before = stages[-1].config if stages else None
             takes_buffer = _takes_buffer(before, config, conditions != Filter())
+            if before and takes_buffer:
+                _refuse_two_held_out_sets(before)
         own = own | {name: table[name] for name in FILTER_KEYS if name in table}
         merges = _merges_adapter(before, config)
         stages.append(PlannedStage(number, own, conditions, settings, config, takes_buffer, merges))
@@ -247,6 +249,17 @@ def _refuse_leak(config: RunConfig, earlier: Sequence[RunConfig]) -> None:
                 f"{holdout(other):g}, so it would be evaluated on problems that were trained on. "
                 "Set eval.holdout outside [[stages]]."
             )
+
+
+def _refuse_two_held_out_sets(before: RunConfig) -> None:
+    """`holdout` wins while the data has such problems. A buffer has none, so the other set takes over."""
+    settings = before.orchestrator
+    names_another = any(dict(each.args).get("eval_dataset_name") for each in settings.environments)
+    if names_another and settings.eval and settings.eval.holdout and settings.buffer.from_scratch:
+        raise UserError(
+            "With both eval.holdout and eval_dataset_name, it would be evaluated on other problems than the "
+            "stage before it. Give only one of the two."
+        )
 
 
 def _note_overruled(layers: Layers, owns: Sequence[Table]) -> None:
