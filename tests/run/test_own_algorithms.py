@@ -48,7 +48,7 @@ def test_an_advantage_that_fails_in_mid_run_loses_no_group(run, tmp_path):
     ("flags", "message"),
     [
         ([LOSS, "clipp"], "Did you mean clip"),
-        ([LOSS, "nowhere.py:fn"], "there is no file nowhere.py"),
+        ([LOSS, "nowhere.py:fn"], "There is no file nowhere.py"),
         ([LOSS, f"{OWN}:detached"], "has no gradient"),
         (["--trainer.loss.args.cap", 2], "trainer.loss.args"),
         ([ADVANTAGE, "grp"], "Did you mean grpo"),
