@@ -153,6 +153,8 @@ def test_an_adapter_takes_a_familys_own_linear_layers_and_leaves_its_routers(tmp
 
 @pytest.mark.parametrize("kind", [layers.PackedLinear, layers.TiledLinear])
 def test_an_adapter_far_below_bfloat16s_step_keeps_its_effect(kind):
+    if kind is layers.PackedLinear and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bfloat16 kernels for this CPU")
     torch.manual_seed(0)
     stock = torch.nn.Linear(256, 256, bias=False).bfloat16().requires_grad_(False)
     factors, rows = layers.Factors(torch.randn(4, 256), torch.randn(256, 4) * 3e-6), torch.randn(500, 256)
