@@ -111,7 +111,7 @@ def test_a_lost_starting_model_matters_only_to_the_kl_penalty(run, tiny_model):
     run("run", "--model-name", start, "--max-steps", 2, "--ckpt").succeeded()
     build_model(start, seed=1)
     refused = run("run", "--model-name", start, *RESUME, "--trainer.loss.kl-coef", 0.1)
-    assert (refused.status, "KL penalty needs" in refused.output) == (2, True)
+    assert (refused.status, "The loss needs the starting model" in refused.output) == (2, True)
     shutil.rmtree(start)
     resumed = run("run", "--model-name", start, *RESUME, "--ckpt.keep", 1).succeeded()
     twin = run("twin", "--max-steps", 4).succeeded()

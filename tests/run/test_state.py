@@ -82,7 +82,8 @@ def test_one_non_finite_step_is_skipped_across_a_resume_and_retention_goes_on(ru
         ("metrics.jsonl", 2),
         ("metrics.jsonl", 3),
         (".metrics.jsonl.partial", 1),
-        (".metrics.jsonl.partial", 2),
+        ("metrics.jsonl", 4),
+        ("metrics.jsonl", 5),
         ("evals/.step_2.jsonl.partial", 1),
         ("evals/.step_3.jsonl.partial", 1),
     ],
@@ -92,10 +93,12 @@ def test_a_disk_that_fills_at_a_write_of_the_log_loses_no_step(run, monkeypatch,
     target, opened, writes = run.root / "run" / name, Path.open, []
 
     def fill_up(path, mode="r", *arguments, **keywords):
-        if path == target and mode in "wa":
+        if path == target and mode in ("w", "a", "r+b"):
             writes.append(path)
             if len(writes) == nth:
-                with opened(path, mode) as file:
+                if mode == "r+b":  # The last row is being written again.
+                    os.truncate(path, path.read_bytes().rindex(b"\n", 0, -1) + 1)
+                with opened(path, "w" if mode == "w" else "a") as file:
                     file.write('{"step": ')
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return opened(path, mode, *arguments, **keywords)
