@@ -21,7 +21,7 @@ _FROM_THE_MODEL = ("logprobs", "entropies")
 
 _USUAL_LENGTHS, _USUAL_GAPS = (3, 1), (0.1, 0.0)
 """Any run has such rollouts, so a function must not fail on them."""
-_WIDE_LENGTHS, _WIDE_GAPS = (1, 3, 12, 60, 300), (1e-3, 0.1, 1.0, 5.0)
+_WIDE_LENGTHS, _WIDE_GAPS = (1, 3, 12, 60, 300, 8192), (1e-3, 0.1, 1.0, 5.0)
 
 
 class LossFunction:

@@ -73,3 +73,8 @@ def z_scores(rewards):
 def taught(logprobs, sampler_logprobs, teacher_logprobs, advantages):
     ratios = (logprobs.detach() - sampler_logprobs).exp().clamp(max=4)
     return -ratios * (advantages + teacher_logprobs - logprobs.detach()) * logprobs
+
+
+def late_term(logprobs, advantages):
+    """Only a long rollout learns without an advantage."""
+    return -logprobs * (advantages - 0.1 * (torch.arange(len(logprobs)) > 4000))

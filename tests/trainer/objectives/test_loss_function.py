@@ -91,8 +91,8 @@ def test_a_loss_may_change_its_arguments_and_return_plain_zeros(tiny_model):
 
 
 def test_only_a_loss_that_never_learns_without_an_advantage_skips_such_rollouts():
-    names = ["ratio", "clip", "gspo", "sapo", COPY, "dppo", f"{OWN}:beyond_a_bound"]
-    assert [function(name).needs_advantage("cpu") for name in names] == [True] * 5 + [False] * 2
+    names = ["ratio", "clip", "gspo", "sapo", COPY, "dppo", f"{OWN}:beyond_a_bound", f"{OWN}:late_term"]
+    assert [function(name).needs_advantage("cpu") for name in names] == [True] * 5 + [False] * 3
 
 
 def test_a_loss_may_count_on_the_lengths_that_its_run_samples():
