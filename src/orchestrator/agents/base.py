@@ -1,5 +1,6 @@
 """What an agent is given, what bounds it, and how it fails."""
 
+import os
 from dataclasses import dataclass
 
 MODEL = "policy"
@@ -23,6 +24,14 @@ class AgentLimits:
     """How many rollouts may run at once."""
     error_reward: float | None = None
     """For `AgentRaised`, once the model has answered a call."""
+
+
+def agent_variables() -> dict[str, str]:
+    """They keep its calls from going to a proxy, and openai-agents from uploading every rollout."""
+    hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+    direct = "*" if hosts == ["*"] else ",".join(dict.fromkeys(filter(None, [*hosts, "127.0.0.1"])))
+    tracing = "OPENAI_AGENTS_DISABLE_TRACING"
+    return {"no_proxy": direct, "NO_PROXY": direct, tracing: os.environ.get(tracing, "1")}
 
 
 class AgentFailed(Exception):

@@ -15,7 +15,7 @@ from typing import Any
 from ...core.concurrency import run_in_thread, wait_until_done
 from ...core.errors import RunError, UserError
 from ...core.processes import Child
-from .base import Access, AgentFailed, AgentKilled, AgentRaised
+from .base import Access, AgentFailed, AgentKilled, AgentRaised, agent_variables
 
 _OUTPUT_BYTES = 1 << 20
 _SHOWN_CHARACTERS = 1500
@@ -58,7 +58,7 @@ class CommandAgent:
         """Nothing outlasts a rollout."""
 
     def _start(self, problem: Mapping[str, Any], access: Access) -> Child:
-        variables = agent_variables() | {
+        variables = program_variables() | {
             "OPENAI_BASE_URL": access.base_url,
             "OPENAI_API_BASE": access.base_url,  # LangChain and LiteLLM read this one.
             "OPENAI_API_KEY": access.api_key,
@@ -78,12 +78,10 @@ class CommandAgent:
             )
 
 
-def agent_variables() -> dict[str, str]:
-    """Our environment without the server's token, and with no proxy on the way to the endpoint."""
-    variables = {"OPENAI_AGENTS_DISABLE_TRACING": "1", **os.environ}
-    variables.pop("RL_SERVER_TOKEN", None)
-    direct = ",".join(filter(None, [variables.get("no_proxy") or variables.get("NO_PROXY"), "127.0.0.1"]))
-    return variables | dict.fromkeys(["no_proxy", "NO_PROXY"], direct)
+def program_variables() -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if name != "RL_SERVER_TOKEN"
+    } | agent_variables()
 
 
 def become(command: list[str]) -> None:

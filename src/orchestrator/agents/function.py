@@ -15,7 +15,7 @@ from ...core.concurrency import JobThread, call_user_code, wait_until_done
 from ...core.errors import UserError, suggest
 from ...core.plugins import describe_error, load_plugin
 from ..clients.connection import open_client, open_plain_client
-from .base import Access, AgentFailed, AgentRaised
+from .base import Access, AgentFailed, AgentRaised, agent_variables
 
 _KEYWORDS = ("prompt", "messages", "info", "client", "base_url", "api_key", "model")
 _END_SECONDS = 5.0
@@ -23,8 +23,7 @@ _END_SECONDS = 5.0
 
 class FunctionAgent:
     def __init__(self, spec: str) -> None:
-        # Otherwise openai-agents uploads every rollout to a hosted service.
-        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+        os.environ.update(agent_variables())
         self._function = function = load_plugin(spec, group="rl.agents", default_name="run")
         if not callable(function) or isinstance(function, type):
             raise UserError(f"The agent {spec} is not a function. Name the function that runs your agent.")

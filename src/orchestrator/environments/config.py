@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import json
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -220,6 +221,8 @@ class VerifiersArgs(Config):
     def _no_idle_key(self) -> Self:
         if self.venv is None and (self.select or self.max_concurrent):
             raise ValueError("select and max_concurrent are for verifiers 0.4, which needs venv")
+        if self.venv and '"headers": {' in json.dumps(self.env_args, default=str):
+            raise ValueError("headers would be saved with the run, secrets included. Use headers_from_env")
         return self
 
 

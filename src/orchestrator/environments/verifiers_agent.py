@@ -18,7 +18,7 @@ from ...core.errors import RunError, UserError
 from ...core.processes import Child
 from ...core.records import Score
 from ..agents.base import Access, AgentFailed, AgentLimits
-from ..agents.command import agent_variables, become
+from ..agents.command import become, program_variables
 from .agent import AgentEnvironment
 from .base import Episode
 from .config import VerifiersArgs
@@ -85,7 +85,7 @@ class _Worker:
                 f"{venv} is not a virtual environment. Make it with: python -m venv {venv} && "
                 f"{venv}/bin/pip install 'verifiers>=0.4,<0.5' uv"
             )
-        variables = agent_variables()
+        variables = program_variables()
         variables.pop("PYTHONPATH", None)
         variables["PATH"] = f"{python.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         self._link, theirs = socket.socketpair()

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import socket
 import sys
 import threading
 import time
@@ -345,3 +346,17 @@ def test_how_a_command_ends_decides_its_reward(tmp_path, ending, reward, words):
     (rollout,), _ = run_program(tmp_path, ending, error_reward=-1, timeout=3 if "sleep" in ending else 60)
     assert rollout.reward == reward
     assert words in (rollout.error.message if rollout.error else rollout.completion)
+
+
+def test_a_function_with_a_client_of_its_own_is_not_sent_to_the_proxy(monkeypatch):
+    async def agent(base_url, api_key):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0) as client:
+            await say(client, "hi")
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("HTTP_PROXY", "http_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.setenv(name, "example.org")
+        assert play(agent, saying())[0].reward == 1

@@ -105,3 +105,8 @@ def test_a_folder_without_verifiers_is_refused(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True, timeout=60)
     with pytest.raises(UserError, match=r"No module named .* Install 'verifiers>=0.4"):
         VerifiersAgent(args)
+
+
+def test_headers_are_refused_since_they_would_be_saved():
+    with pytest.raises(ValueError, match="headers_from_env"):
+        VerifiersArgs(**TASKS, env_args={"user": {"client": {"headers": {"x-key": "secret"}}}})
