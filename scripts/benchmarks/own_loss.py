@@ -8,7 +8,7 @@ import torch
 
 from rl.core.config import ModelConfig
 from rl.core.records import Group, Origin, Rollout
-from rl.model.source import resolve_model
+from rl.model.files.source import resolve_model
 from rl.orchestrator.batches.advantages import AdvantageFunction
 from rl.orchestrator.batches.batch import make_batch
 from rl.orchestrator.config import OrchestratorConfig

@@ -11,7 +11,7 @@ from benchmarks._stories import story_prompts
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl.core.config import ModelConfig
-from rl.model.source import resolve_model
+from rl.model.files.source import resolve_model
 from rl.run.cores import usable_cores
 from rl.server.config import InferenceConfig
 from rl.server.process import ServerProcess, embedded_program

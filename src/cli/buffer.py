@@ -18,8 +18,8 @@ from ..core.text import command_line
 from . import terminal
 from .audit.findings import Kind
 from .conversations import describe_cells
-from .next_stage import Filtered, filter_buffer, next_stage_args, open_buffer
 from .options import By, TrustCode
+from .stages.next_stage import Filtered, filter_buffer, next_stage_args, open_buffer
 
 if TYPE_CHECKING:
     from ..buffers.filtering import Stats

@@ -35,7 +35,7 @@ def check(
 
     It takes every flag of `rl --help`, and exits with status 2 if the run would be refused.
     """
-    from .dry_run import checked_plan
+    from .settings.dry_run import checked_plan
     from .settings.resolve import read_layers
     from .stages.progress import find_plan
 

@@ -10,7 +10,7 @@ import typer
 from ..core.config import ModelConfig
 from ..core.errors import UserError
 from ..core.memory import heavy_imports, tune_memory
-from ..model.source import resolve_model
+from ..model.files.source import resolve_model
 from ..server.config import InferenceConfig
 from .settings.flags import parse_table
 from .terminal import show

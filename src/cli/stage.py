@@ -11,8 +11,8 @@ import typer
 from ..buffers.config import Filter
 from ..core.errors import UserError
 from . import buffer
-from .next_stage import filter_buffer, graders_of, next_stage_args
 from .options import TrustCode
+from .stages.next_stage import filter_buffer, graders_of, next_stage_args
 from .terminal import show
 
 
@@ -40,8 +40,8 @@ def stage(
     from ..run.checks import ignored_keys
     from ..run.resume.sources import digest
     from ..run.trust.gate import Gate
-    from .dry_run import check_and_print
     from .launching import launch_run
+    from .settings.dry_run import check_and_print
     from .settings.resolve import Layers, merge_layers, read_layers, resolve_layers
     from .settings.resume import inherit_config
 

@@ -61,7 +61,7 @@ def start_from(layers: Layers, logs: Logs, *, dry_run: bool, trust_code: bool) -
 
     plan = find_plan(layers, trust_code=trust_code)
     if dry_run:
-        from .dry_run import check_and_print
+        from .settings.dry_run import check_and_print
         from .stages.checks import print_plan
 
         (print_plan if plan else check_and_print)(plan or layers, trust_code=trust_code)

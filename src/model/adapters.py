@@ -19,11 +19,9 @@ from transformers import PreTrainedModel
 from ..core.errors import UserError, first_line
 from ..core.seeds import derive_seed
 from .adapter_config import LoraConfig
-from .adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weights
 from .experts import is_experts
-from .loading import load_model, towers_of
-from .precision import adapted
-from .source import (
+from .files.adapter_files import Factors, StoredAdapter, is_adaptable, transposed_weights
+from .files.source import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     BASE_PIN,
@@ -33,6 +31,8 @@ from .source import (
     is_adapter,
     read_json_object,
 )
+from .loading import load_model, towers_of
+from .precision import adapted
 from .weights import WeightLayout, write_folder
 
 # Mamba reads these layers' weights without calling the layers, so an adapter on them would never train.

@@ -18,10 +18,10 @@ from transformers.utils import logging as transformers_logging
 
 from ..core.errors import UserError, first_line
 from ..core.memory import drop_mapped_pages
-from .adapter_files import StoredAdapter
-from .dequantise import plain_tensors
-from .shards import WHOLE, Share
-from .source import adapter_base, is_adapter, quantisation_of, weight_files
+from .files.adapter_files import StoredAdapter
+from .files.dequantise import plain_tensors
+from .files.shards import WHOLE, Share
+from .files.source import adapter_base, is_adapter, quantisation_of, weight_files
 
 _HALF_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 _BYTES_BETWEEN_DROPS = 32 << 20

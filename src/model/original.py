@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .adapter_files import StoredAdapter, transposed_weights
-from .dequantise import plain_tensors
+from .files.adapter_files import StoredAdapter, transposed_weights
+from .files.dequantise import plain_tensors
+from .files.side_files import CONFIG, for_weights, read_side_files, write_side_files
+from .files.source import WEIGHTS_FILE, adapter_base, is_adapter
+from .files.stored_names import StoredNames
+from .files.tensor_files import FileLayout, LazyTensor, size_of, write_index, write_lazy
 from .loading import empty_model, load_model
-from .side_files import CONFIG, for_weights, read_side_files, write_side_files
-from .source import WEIGHTS_FILE, adapter_base, is_adapter
-from .stored_names import StoredNames
-from .tensor_files import FileLayout, LazyTensor, size_of, write_index, write_lazy
 
 TRAINED_FILE, UNTRAINED_FILE = "model-trained.safetensors", "model-untrained.safetensors"
 _COPIED_BYTES = 64 << 20

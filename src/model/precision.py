@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from .adapter_files import Factors
 from .experts import is_experts, redirect
+from .files.adapter_files import Factors
 
 # Recurrent layers read these in float32. Rounded, they would be off by the same amount at every token.
 _DECAYS = ("A_log", "dt_bias")

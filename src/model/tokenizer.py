@@ -9,7 +9,7 @@ from ..core.errors import UserError, first_line
 from .chat.format import ChatFormat
 from .chat.template import ChatTemplate
 from .chat.vocabulary import Vocabulary
-from .source import adapter_base, is_adapter, read_json_object
+from .files.source import adapter_base, is_adapter, read_json_object
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 

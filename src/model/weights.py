@@ -9,12 +9,12 @@ import torch
 from transformers import PreTrainedModel
 
 from ..core.errors import UserError
-from .adapter_files import transposed_weights
+from .files.adapter_files import transposed_weights
+from .files.shards import WHOLE, Share, fill
+from .files.source import is_adapter, weight_files
+from .files.tensor_files import FileLayout, MappedWeights
 from .loading import load_model
 from .original import Original
-from .shards import WHOLE, Share, fill
-from .source import is_adapter, weight_files
-from .tensor_files import FileLayout, MappedWeights
 
 
 def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

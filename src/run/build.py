@@ -15,7 +15,7 @@ from ..core.errors import RunError, UserError
 from ..core.records import Origin
 from ..core.stateful import Stateful
 from ..model.devices import pick_device
-from ..model.source import ModelSource, with_weights
+from ..model.files.source import ModelSource, with_weights
 from ..model.tokenizer import ChatTokenizer, load_tokenizer
 from ..orchestrator.batches.batch import BatchSource
 from ..orchestrator.batches.offline import OfflineSource

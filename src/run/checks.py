@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ..core.config import flag_name
 from ..core.errors import UserError
-from ..model.source import ModelSource, adapter_base, is_adapter, read_json_object
+from ..model.files.source import ModelSource, adapter_base, is_adapter, read_json_object
 from ..orchestrator.environments.config import QAConfig
 from ..trainer.algorithms import ALGORITHMS, loss_reads
 from .config import LogConfig, RunConfig

@@ -14,14 +14,14 @@ from huggingface_hub import try_to_load_from_cache
 from ..core.config import ModelConfig
 from ..core.errors import UserError
 from ..core.text import read_text
-from ..model.dequantise import plain_tensors
+from ..model.files.dequantise import plain_tensors
+from ..model.files.side_files import for_weights, read_side_files, write_side_files
+from ..model.files.source import ADAPTER_WEIGHTS, WEIGHTS_FILE, adapter_base, is_adapter, resolve_model
+from ..model.files.stored_names import StoredNames
+from ..model.files.tensor_files import FileLayout, LazyTensor, MappedWeights, size_of, write_index, write_lazy
 from ..model.heads import HEADS_FOLDER
 from ..model.loading import empty_model
 from ..model.original import stored_tensors
-from ..model.side_files import for_weights, read_side_files, write_side_files
-from ..model.source import ADAPTER_WEIGHTS, WEIGHTS_FILE, adapter_base, is_adapter, resolve_model
-from ..model.stored_names import StoredNames
-from ..model.tensor_files import FileLayout, LazyTensor, MappedWeights, size_of, write_index, write_lazy
 from ..model.tokenizer import ChatTokenizer
 from .lineage import read_lineage, write_model_card
 

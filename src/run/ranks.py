@@ -18,7 +18,7 @@ from ..core.concurrency import run_in_thread
 from ..core.errors import RunError, UserError
 from ..core.memory import heavy_imports, tune_memory
 from ..core.processes import STOP_SIGNALS, Child
-from ..model.source import ModelSource
+from ..model.files.source import ModelSource
 from ..trainer.distributed.rank import RankInfo
 from .config import RunConfig
 

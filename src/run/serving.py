@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..core.disk import writing
 from ..core.errors import RunError, UserError
-from ..model.source import ModelSource, quantisation_of
+from ..model.files.source import ModelSource, quantisation_of
 from ..orchestrator.clients.config import ClientConfig
 from ..server.config import InferenceConfig
 from ..server.process import ServerProcess, embedded_program

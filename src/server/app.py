@@ -17,7 +17,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..model.chat.format import ChatFormat
-from ..model.source import ModelSource
+from ..model.files.source import ModelSource
 from ..model.tokenizer import load_tokenizer
 from ..protocol.errors import ApiError
 from ..protocol.http import HttpServer, answer_errors_as_json, read_body

@@ -22,7 +22,7 @@ from typing import Any
 from ..core.concurrency import run_in_thread
 from ..core.memory import heavy_imports, tune_memory
 from ..core.processes import Child
-from ..model.source import ModelSource
+from ..model.files.source import ModelSource
 from .config import CHOSEN_KEYS, InferenceConfig
 
 logger = logging.getLogger(__name__)

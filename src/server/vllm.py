@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.errors import UserError
-from ..model.source import ModelSource, is_adapter, read_json_object
+from ..model.files.source import ModelSource, is_adapter, read_json_object
 from .config import DEFAULT_CACHE_GB, EngineConfig, InferenceConfig
 from .process import HOST, Program
 

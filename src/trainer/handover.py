@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..model.files.shards import gather, is_sharded
+from ..model.files.source import WEIGHTS_FILE
+from ..model.files.stored_names import by_layer
+from ..model.files.tensor_files import FileLayout, size_of
 from ..model.original import Original
-from ..model.shards import gather, is_sharded
-from ..model.source import WEIGHTS_FILE
-from ..model.stored_names import by_layer
-from ..model.tensor_files import FileLayout, size_of
 from ..model.weights import named_weights
 
 

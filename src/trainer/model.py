@@ -14,6 +14,8 @@ from ..model.adapters import Adapter
 from ..model.blocks import checkpoint_activations
 from ..model.devices import pick_dtype
 from ..model.experts import find_experts, is_experts
+from ..model.files.side_files import for_adapter, read_side_files, write_side_files
+from ..model.files.source import ModelSource
 from ..model.heads import Heads
 from ..model.kernels.experts import train_experts_in
 from ..model.kernels.fused import fuse_layers
@@ -25,9 +27,7 @@ from ..model.loading import empty_model, model_width, towers_of
 from ..model.original import Original
 from ..model.precision import dither, round_embeddings, widened
 from ..model.scorer import Scorer
-from ..model.side_files import for_adapter, read_side_files, write_side_files
 from ..model.sinks import fuse_sinks
-from ..model.source import ModelSource
 from ..model.tokenizer import ChatTokenizer
 from ..model.tree_support import largest_tree, takes_blocks
 from ..model.weights import load_weights, named_weights

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError
 from ..core.memory import LARGEST_REUSED_BYTES
 from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
-from ..model.shards import fill, is_sharded, own_rows
+from ..model.files.shards import fill, is_sharded, own_rows
 from .communicator import ALONE, Communicator
 from .config import OptimizerConfig
 

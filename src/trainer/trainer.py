@@ -24,9 +24,9 @@ from ..core.records import Sample
 from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, Stateful, json_snapshot, read_json_snapshot
 from ..model.devices import must_fit
+from ..model.files.source import ModelSource
 from ..model.kernels.logprobs import Targets
 from ..model.scorer import Scorer
-from ..model.source import ModelSource
 from ..model.tree import build_rows
 from ..model.tree_support import why_no_tree
 from .algorithms import ALGORITHMS

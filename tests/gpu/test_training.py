@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from rl.model.files.source import ModelSource
 from rl.model.kernels.tree_attention import BlockwiseMask
 from rl.model.loading import load_model
-from rl.model.source import ModelSource
 from rl.trainer.config import TrainerConfig
 from rl.trainer.distributed.fsdp import FSDPCommunicator
 from rl.trainer.distributed.rank import RankInfo

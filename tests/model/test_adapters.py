@@ -13,11 +13,11 @@ from rl.core.config import ModelConfig
 from rl.core.errors import UserError
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
+from rl.model.files.side_files import for_adapter, read_side_files, write_side_files
+from rl.model.files.source import resolve_model
 from rl.model.kernels.logprobs import Targets
 from rl.model.loading import load_model
 from rl.model.scorer import Scorer
-from rl.model.side_files import for_adapter, read_side_files, write_side_files
-from rl.model.source import resolve_model
 from rl.model.tokenizer import ChatTokenizer, load_tokenizer
 from rl.model.tree import build_rows, build_tree
 from rl.model.tree_support import largest_tree

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from rl.model.files.shards import Share
 from rl.model.loading import empty_model, load_model
-from rl.model.shards import Share
 from tests.support.models import ARCHITECTURES, build_model, build_wide_model
 
 EXPERTS = ARCHITECTURES["llama"] | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
@@ -54,7 +54,7 @@ def test_a_model_holds_what_transformers_loads_in_any_precision_and_share(tmp_pa
 MEASURE = """
 import json, pathlib, re, sys, torch
 from rl.model.loading import empty_model, load_model
-from rl.model.shards import Share
+from rl.model.files.shards import Share
 
 def resident(kind):
     return int(re.search(kind + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024

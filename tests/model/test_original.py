@@ -9,10 +9,10 @@ from transformers import AutoTokenizer
 from rl.core.config import ModelConfig
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
+from rl.model.files.side_files import for_adapter, for_weights, read_side_files, write_side_files
+from rl.model.files.source import resolve_model
 from rl.model.loading import load_model
 from rl.model.original import stored_tensors
-from rl.model.side_files import for_adapter, for_weights, read_side_files, write_side_files
-from rl.model.source import resolve_model
 from rl.model.weights import load_weights, named_weights, write_weights
 from tests.support import sources
 from tests.support.architectures import build_family

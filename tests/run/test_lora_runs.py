@@ -4,8 +4,8 @@ import shutil
 
 import torch
 
+from rl.model.files.source import is_adapter
 from rl.model.loading import load_model
-from rl.model.source import is_adapter
 from rl.model.weights import named_weights
 from tests.support.runs import assert_twins, rl
 

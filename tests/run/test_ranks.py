@@ -16,7 +16,7 @@ import pytest
 
 from rl.core.errors import RunError, UserError
 from rl.core.stateful import Slot
-from rl.model.source import ModelSource
+from rl.model.files.source import ModelSource
 from rl.run import cores
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks, check_workers

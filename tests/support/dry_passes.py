@@ -12,10 +12,10 @@ import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from rl.model.adapter_files import Factors
+from rl.model.files.adapter_files import Factors
 from rl.server.engine.cuda import model as graph_model
-from rl.server.engine.layers import Linear
-from rl.server.engine.prefixes import BLOCK_SIZE, Block, Node
+from rl.server.engine.forward.layers import Linear
+from rl.server.engine.forward.prefixes import BLOCK_SIZE, Block, Node
 from tests.support.interpreter import Recording
 
 _MATRIX = ("grid", "INPUTS", "OUTPUTS", "PAIRS_A_ROW")

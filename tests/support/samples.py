@@ -11,7 +11,7 @@ import torch
 from rl.core.disk import files_under
 from rl.core.records import Origin, Rollout, Sample, Trace
 from rl.core.stateful import Slot
-from rl.model.source import ModelSource
+from rl.model.files.source import ModelSource
 from rl.trainer.config import TrainerConfig
 from rl.trainer.trainer import Trainer
 

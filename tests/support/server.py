@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from rl.core.config import ModelConfig
-from rl.model.source import resolve_model
+from rl.model.files.source import resolve_model
 from rl.protocol.http import HttpServer
 from rl.server.app import create_app
 from rl.server.config import InferenceConfig

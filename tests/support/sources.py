@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from rl.model.source import weight_files
+from rl.model.files.source import weight_files
 from tests.support.architectures import FAMILIES, build_family
 from tests.support.models import ARCHITECTURES, build_model, build_tokenizer
 

@@ -13,7 +13,7 @@ import rl
 from rl.cli import COMMANDS, _load
 from rl.cli.completion import complete
 from rl.cli.settings.schema import Shape, walk
-from rl.model.source import ModelSource
+from rl.model.files.source import ModelSource
 from rl.protocol.requests import ChatRequest, CompletionRequest
 from rl.run.config import RunConfig
 from rl.server.app import WeightUpdate, create_app

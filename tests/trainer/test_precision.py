@@ -6,12 +6,12 @@ from safetensors.torch import load_file, save_file
 
 from rl.model import devices
 from rl.model.devices import pick_dtype
+from rl.model.files.source import ModelSource
 from rl.model.kernels import rounded_head
 from rl.model.kernels.logprobs import Head, Targets
 from rl.model.kernels.rounded_head import RoundedHead
 from rl.model.kernels.tree_attention import BLOCK_NODES
 from rl.model.precision import dither
-from rl.model.source import ModelSource
 from rl.model.tree import build_rows
 from rl.trainer.communicator import Communicator
 from rl.trainer.config import TrainerConfig

@@ -17,8 +17,8 @@ from ...data.ids import problem_ids
 from ...data.tables import read_table
 from ..conversations import describe_cells
 from ..logged import Logs, groups_in, read_logs
-from ..next_stage import open_buffer
 from ..report.run_files import read_rows
+from ..stages.next_stage import open_buffer
 from . import rows
 from .answers import Tally
 from .findings import TITLES, Check, Kind

@@ -20,7 +20,7 @@ from ...core.records import Group, Origin, RolloutRequest
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, read_json_snapshot
 from ...data.problems import ProblemSet
-from ...model.source import resolve_model
+from ...model.files.source import resolve_model
 from ...model.tokenizer import load_tokenizer
 from ...orchestrator.clients.connection import open_client
 from ...orchestrator.clients.endpoint import Endpoint, served_model

@@ -33,8 +33,8 @@ from ...orchestrator.environments.graders import fingerprint
 from ...orchestrator.rewards.rubric import Rubric
 from ...orchestrator.standalone import find_tokenizer
 from ..logged import LoggedGroup, Logs, groups_in, read_logs
-from ..saved_task import SavedTask
 from ..settings.resolve import read_layers
+from ..settings.saved_task import SavedTask
 from .changes import Comparison
 from .replay import Regraded, RegradedGroup, Regrader
 

@@ -18,7 +18,7 @@ from ...data.mixing import mix
 from ...orchestrator.batches.batch import REPLAYED
 from ...orchestrator.checkpoint.problems import HELD_OUT, read_rows
 from ...orchestrator.checkpoint.store import stage_folders, store_at
-from ..saved_task import SavedTask
+from ..settings.saved_task import SavedTask
 from .contents import Run
 from .paired import compare
 from .run_files import is_number

@@ -11,7 +11,7 @@ from ...run.checks import check_plan
 from ...run.dump import saved_table, to_toml
 from ...run.resume.plan import LaunchPlan
 from ...run.resume.sources import texts
-from ..dry_run import checked_plan
+from ..settings.dry_run import checked_plan
 from ..settings.layers import Layer, merge, without
 from ..settings.resolve import Layers
 from ..settings.schema import Shape

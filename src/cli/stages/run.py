@@ -16,7 +16,6 @@ from ...run.folder import RunFolder
 from ...run.lineage import read_lineage
 from ...run.ranks import Ranks, follow_under_torchrun, torchrun_rank
 from ..launching import Stopped, Supervisor, launch_run
-from ..next_stage import filter_buffer, graders_of
 from ..report.curves import HELD_OUT, Curves
 from ..report.run_files import RunFiles
 from ..settings.resolve import Layers
@@ -25,6 +24,7 @@ from ..settings.schema import Table
 from ..view.logs import Logs
 from ..view.summary import as_argument
 from .checks import check_deeply
+from .next_stage import filter_buffer, graders_of
 from .progress import read_progress
 from .settings import PlannedStage, StagePlan, about, listed_stages, read_plan
 

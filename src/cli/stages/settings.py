@@ -18,13 +18,13 @@ from ...orchestrator.environments.config import QAConfig
 from ...run.checks import ignored_keys
 from ...run.config import RunConfig
 from ...run.dump import NONE, saved_table
-from ..next_stage import with_buffer_as_data
 from ..settings.hints import hint
 from ..settings.layers import Layer, get, has, leaves, merge, without
 from ..settings.resolve import Layers, merge_layers
 from ..settings.resume import RunLocation
 from ..settings.schema import Key, Shape, Table, all_keys
 from ..settings.validation import build
+from .next_stage import with_buffer_as_data
 
 logger = logging.getLogger(__name__)
 

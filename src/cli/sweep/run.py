@@ -13,8 +13,8 @@ from ...run.dump import to_toml
 from ...run.folder import RunFolder
 from ...run.ranks import torchrun_rank
 from ...run.trust.gate import Gate, Untrusted
-from ..dry_run import checked_plan
 from ..launching import Stopped, Supervisor
+from ..settings.dry_run import checked_plan
 from ..settings.layers import leaves, read_layer
 from ..settings.resolve import Layers
 from ..settings.schema import Table

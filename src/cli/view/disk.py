@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from ...core.config import ModelConfig
 from ...core.disk import files_under
 from ...core.errors import UserError
-from ...model.source import weight_files
+from ...model.files.source import weight_files
 from ...run.config import RunConfig
 
 logger = logging.getLogger(__name__)

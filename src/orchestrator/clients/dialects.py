@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from ...model.source import is_adapter
+from ...model.files.source import is_adapter
 from .connection import Connection, Json, NoResponse, RequestRejected
 
 KINDS = ("rl", "vllm", "sglang")

@@ -1,8 +1,8 @@
 """The `[environment]` table: which task to train on."""
 
 import codecs
-import re
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress

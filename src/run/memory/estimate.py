@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from ...model.kernels import logprobs, rounded_head
 from ...model.kernels.chunked_scan import CHUNK_TOKENS
-from ...server.engine.prefixes import BLOCK_SIZE
-from ...server.engine.states import slots_for
+from ...server.engine.forward.prefixes import BLOCK_SIZE
+from ...server.engine.forward.states import slots_for
 from ...trainer.batching.packing import ample_nodes
 from ..config import RunConfig
 from ..ranks import count_workers

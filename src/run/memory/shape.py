@@ -10,9 +10,9 @@ from torch import nn
 
 from ...core.errors import UserError
 from ...model.adapter_config import LoraConfig
-from ...model.adapter_files import is_adaptable
 from ...model.blocks import find_blocks
 from ...model.experts import Experts, find_experts
+from ...model.files.adapter_files import is_adaptable
 from ...model.loading import empty_model
 
 # What a delta rule's layer and a Mamba2 layer call their heads, and the sizes of a key and of a value.

@@ -12,8 +12,8 @@ from ...buffers.filtering import has_task
 from ...core.stateful import Slot
 from ...model.adapters import choose_layers
 from ...model.devices import pick_device
+from ...model.files.source import ModelSource, quantisation_of, resolve_model, with_weights
 from ...model.loading import empty_model
-from ...model.source import ModelSource, quantisation_of, resolve_model, with_weights
 from ...model.tokenizer import ChatTokenizer
 from ...orchestrator.batches.offline import OfflineSource
 from ...orchestrator.clients.client import UNREPEATABLE

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...core.errors import RunError, first_line
-from ...model.source import ModelSource
+from ...model.files.source import ModelSource
 from ...model.tokenizer import ChatTokenizer
 from ...orchestrator.clients.client import UNREPEATABLE
 from ...server.engine.startup import load_runner

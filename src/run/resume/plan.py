@@ -9,7 +9,7 @@ from pathlib import Path
 from ...core.config import ModelConfig
 from ...core.disk import link_or_copy
 from ...core.errors import UserError
-from ...model.source import ModelSource, resolve_model
+from ...model.files.source import ModelSource, resolve_model
 from ...orchestrator.checkpoint.config import CheckpointConfig
 from ...orchestrator.checkpoint.store import Checkpoint
 from ..config import RunConfig

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...model.source import ADAPTER_CONFIG, base_pin, is_adapter, is_inside, read_json_object
+from ...model.files.source import ADAPTER_CONFIG, base_pin, is_adapter, is_inside, read_json_object
 
 # The files in which transformers, datasets and a run's `inputs/` look up the names of other files.
 _INDEXES = ("config.json", "index.json")

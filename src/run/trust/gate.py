@@ -14,7 +14,7 @@ import tomli
 
 from ...core.errors import UserError
 from ...core.text import read_text
-from ...model.source import is_inside
+from ...model.files.source import is_inside
 from ...orchestrator.checkpoint.manifest import read_manifest
 from ...orchestrator.checkpoint.store import STAGES, Checkpoint, is_checkpoint, stage_folders, store_at
 from ..config import RunConfig

@@ -10,14 +10,14 @@ from transformers import PreTrainedModel
 
 from ...model.loading import quiet_transformers
 from ...model.recurrent import Route, following, reroute
-from .attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
-from .decoder import fuse_decoder_layers
-from .experts import swap_experts
-from .layers import Linear, make_invariant
-from .prefixes import Fork, Node, PrefixTree
-from .recurrent import InvariantCalls, StatePass
+from .forward.attention import IMPLEMENTATION, Attention, BlockStore, Pass, current_pass
+from .forward.decoder import fuse_decoder_layers
+from .forward.experts import swap_experts
+from .forward.layers import Linear, make_invariant
+from .forward.prefixes import Fork, Node, PrefixTree
+from .forward.recurrent import InvariantCalls, StatePass
+from .forward.states import Strand
 from .runner import Context, Prediction
-from .states import Strand
 from .updates import LiveWeights, Update
 
 # These bound the memory of one pass. They cannot change a result.

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from .batched import BatchedRunner, Schedule
-from .prefixes import Node
+from .forward.prefixes import Node
+from .forward.states import StateSlots, Strand
 from .runner import Context
-from .states import StateSlots, Strand
 
 _SHORT_REPLAY = 16
 """A fork this near to a state gets none of its own."""

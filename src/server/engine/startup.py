@@ -11,17 +11,17 @@ from transformers import PreTrainedModel
 from ...core.errors import UserError, first_line
 from ...core.memory import return_freed_memory
 from ...model.devices import must_fit, pick_device, pick_dtype
+from ...model.files.source import adapter_base, is_adapter
 from ...model.loading import load_model, model_width
 from ...model.precision import round_vectors
-from ...model.source import adapter_base, is_adapter
 from ..config import InferenceConfig
-from .attention import BlockStore
 from .batched import BatchedRunner, BlockModel
+from .forward.attention import BlockStore
+from .forward.prefixes import BLOCK_SIZE
+from .forward.states import FEWEST_SLOTS, slots_for
+from .forward.steering import Steering
 from .hybrid import HybridRunner
-from .prefixes import BLOCK_SIZE
 from .runner import Runner
-from .states import FEWEST_SLOTS, slots_for
-from .steering import Steering
 from .trials import plain_logits, plain_runner, step_through, try_attention, try_batching
 from .updates import Update, UpdateReader
 

@@ -11,13 +11,13 @@ from ...core.errors import first_line
 from ...model.experts import find_experts
 from ...model.precision import widened
 from ...model.recurrent import reroute, without_kernels
-from .attention import BlockStore
 from .batched import BlockModel
-from .layers import Linear
+from .forward.attention import BlockStore
+from .forward.layers import Linear
+from .forward.prefixes import Block, Node
+from .forward.states import ZERO_SLOT, Strand
 from .plain import PlainRunner
-from .prefixes import Block, Node
 from .runner import Context, Runner
-from .states import ZERO_SLOT, Strand
 
 logger = logging.getLogger(__name__)
 

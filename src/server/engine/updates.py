@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import UserError
-from ...model.adapter_files import Factors, StoredAdapter, is_adaptable
+from ...model.files.adapter_files import Factors, StoredAdapter, is_adaptable
+from ...model.files.source import adapter_base, base_pin, is_adapter
 from ...model.loading import towers_of
 from ...model.precision import adapted
-from ...model.source import adapter_base, base_pin, is_adapter
 from ...model.weights import WeightLayout, named_weights
-from .layers import Linear
+from .forward.layers import Linear
 
 
 @dataclass(frozen=True)

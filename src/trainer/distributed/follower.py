@@ -17,7 +17,7 @@ from ...core.config import ModelConfig
 from ...core.disk import sync
 from ...core.errors import RunError, UserError
 from ...core.stateful import Slot, Snapshot
-from ...model.source import ModelSource, resolve_model
+from ...model.files.source import ModelSource, resolve_model
 from ..config import AlgorithmName, TrainerConfig
 from ..errors import Diverged, LossFailed, StepCancelled, StepFailed
 from ..trainer import Trainer

@@ -19,9 +19,9 @@ from transformers import PreTrainedModel
 from ...core.errors import UserError
 from ...model.blocks import find_blocks
 from ...model.devices import pick_device
+from ...model.files.shards import Share, gather, layer_of
 from ...model.loading import empty_model, load_model
 from ...model.scorer import Scorer
-from ...model.shards import Share, gather, layer_of
 from ...model.tree import build_rows
 from ..communicator import Communicator
 from . import wire

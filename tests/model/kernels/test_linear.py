@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from rl.model.kernels.linear import speed_up_linears
-from rl.server.engine.layers import PackedLinear
+from rl.server.engine.forward.layers import PackedLinear
 
 pytestmark = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="oneDNN's kernels are for x86"

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
-from rl.model.source import ModelSource
+from rl.model.files.source import ModelSource
 from rl.model.tree import build_rows
 from rl.run.memory.choose import settle_sizes
 from rl.run.memory.estimate import estimate, kept_bytes

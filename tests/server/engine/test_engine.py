@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM
 from rl.core.errors import UserError
 from rl.protocol.errors import ApiError
 from rl.server.config import InferenceConfig
-from rl.server.engine import batched, layers
+from rl.server.engine import batched
 from rl.server.engine.batched import BatchedRunner
 from rl.server.engine.engine import Engine
+from rl.server.engine.forward import layers
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
 from rl.server.engine.scheduler import Job

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from rl.core.errors import UserError
 from rl.run.memory.shape import ModelShape
-from rl.server.engine import batched, recurrent
+from rl.server.engine import batched
+from rl.server.engine.forward import recurrent
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.hybrid import HybridRunner
 from rl.server.engine.runner import Context

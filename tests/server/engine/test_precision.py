@@ -11,14 +11,14 @@ import torch
 from rl.core.config import ModelConfig
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
+from rl.model.files.source import resolve_model
 from rl.model.loading import load_model
-from rl.model.source import resolve_model
 from rl.model.tokenizer import ChatTokenizer
 from rl.model.weights import write_weights
-from rl.server.engine import attention, layers
 from rl.server.engine.batched import BatchedRunner, BlockModel
+from rl.server.engine.forward import attention, layers
+from rl.server.engine.forward.prefixes import Block, Node
 from rl.server.engine.generation import SequenceRequest
-from rl.server.engine.prefixes import Block, Node
 from tests.server.engine.test_engine import (
     MODELS,
     assert_matches_forward_pass,

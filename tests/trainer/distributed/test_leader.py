@@ -15,9 +15,9 @@ from rl.core.stateful import Slot
 from rl.model.adapter_config import LoraConfig
 from rl.model.adapters import Adapter
 from rl.model.experts import find_experts
+from rl.model.files.shards import Share, own_rows
+from rl.model.files.source import ModelSource, resolve_model
 from rl.model.kernels.tree_attention import BLOCK_NODES
-from rl.model.shards import Share, own_rows
-from rl.model.source import ModelSource, resolve_model
 from rl.run.config import RunConfig
 from rl.run.ranks import Ranks
 from rl.trainer.errors import LossFailed, StepCancelled

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from ..attention import BlockStore, LayerStore, Pass
-from ..prefixes import BLOCK_SIZE, Block, Fork, Node
+from ..forward.attention import BlockStore, LayerStore, Pass
+from ..forward.prefixes import BLOCK_SIZE, Block, Fork, Node
 from . import kernels
 from .layout import PassLayout, pack
 

@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from ....model.experts import Experts, find_experts
 from ....model.kernels.fused import computes_as
-from ..experts import redirect_routers
+from ..forward.experts import redirect_routers
 from . import kernels
 from .layers import multiply, tile_for
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from triton import cdiv, next_power_of_2
 
-from ..layers import Linear, LowRank, is_norm, make_invariant
+from ..forward.layers import Linear, LowRank, is_norm, make_invariant
 from . import kernels
 from .rotary import use_rotary_kernel
 

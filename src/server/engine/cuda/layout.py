@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..prefixes import BLOCK_SIZE, Fork, Node
-from ..states import ZERO_SLOT, Strand
+from ..forward.prefixes import BLOCK_SIZE, Fork, Node
+from ..forward.states import ZERO_SLOT, Strand
 
 _COLUMNS = 11
 _UNTOUCHED = -1

@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from ....core.memory import collector_paused
 from ....model.devices import send
 from ....model.recurrent import without_kernels
-from ..attention import BlockStore
 from ..batched import BlockModel
-from ..layers import Linear
-from ..prefixes import BLOCK_SIZE, Fork, Node
-from ..states import ZERO_SLOT, Strand
+from ..forward.attention import BlockStore
+from ..forward.layers import Linear
+from ..forward.prefixes import BLOCK_SIZE, Fork, Node
+from ..forward.states import ZERO_SLOT, Strand
 from .attention import AttentionTrial, PagedPass, PagedStore
 from .experts import use_expert_kernels
 from .layers import KernelLinear, use_kernels

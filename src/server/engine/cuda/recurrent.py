@@ -11,7 +11,7 @@ import triton
 from torch import Tensor, nn
 
 from ....model.recurrent import NORM_EPSILON, Convolution, Scan
-from ..attention import BlockStore
+from ..forward.attention import BlockStore
 from . import recurrent_kernels as kernels
 from .kernels import OPTIONS
 from .layout import PassLayout

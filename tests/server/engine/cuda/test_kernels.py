@@ -13,7 +13,7 @@ from transformers.models.olmo.modeling_olmo import OlmoLayerNorm
 from rl.server.engine.cuda.attention import PagedPass, PagedStore
 from rl.server.engine.cuda.layers import multiply, use_kernels
 from rl.server.engine.cuda.layout import PassLayout, pack
-from rl.server.engine.prefixes import PrefixTree
+from rl.server.engine.forward.prefixes import PrefixTree
 
 pytestmark = pytest.mark.any_device
 

@@ -13,6 +13,7 @@ from rl.server.engine.cuda import attention, layers
 from rl.server.engine.cuda.model import GraphModel
 from rl.server.engine.generation import SequenceRequest
 from rl.server.engine.sampling import SamplingParams
+from tests.server.engine.forward.test_steering import steered_model
 from tests.server.engine.test_engine import (
     assert_matches_forward_pass,
     build,
@@ -22,7 +23,6 @@ from tests.server.engine.test_engine import (
     start,
 )
 from tests.server.engine.test_precision import write_adapter
-from tests.server.engine.test_steering import steered_model
 from tests.support.models import build_model
 
 # A token of the check at the start reads unwritten memory, over which numpy warns.

@@ -7,14 +7,14 @@ import torch
 
 from rl.model.loading import load_model
 from rl.model.recurrent import Convolution, Scan, Terms
-from rl.server.engine.attention import BlockStore
 from rl.server.engine.cuda import model as graph_model
 from rl.server.engine.cuda import recurrent
 from rl.server.engine.cuda.layout import PassLayout, pack
+from rl.server.engine.forward.attention import BlockStore
+from rl.server.engine.forward.prefixes import Block, Node
+from rl.server.engine.forward.recurrent import StatePass
+from rl.server.engine.forward.states import ZERO_SLOT, Strand
 from rl.server.engine.generation import SequenceRequest
-from rl.server.engine.prefixes import Block, Node
-from rl.server.engine.recurrent import StatePass
-from rl.server.engine.states import ZERO_SLOT, Strand
 from tests.server.engine.cuda.test_model import ORDERS, SMALL, has_kernels
 from tests.server.engine.test_engine import (
     assert_matches_forward_pass,

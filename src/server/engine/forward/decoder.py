@@ -11,7 +11,7 @@ from transformers.models.mistral.modeling_mistral import MistralAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from ...model.kernels.fused import computes_as, is_swiglu
+from ....model.kernels.fused import computes_as, is_swiglu
 from .attention import current_pass
 from .layers import PackedLinear
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rl.model.tensor_files import MappedWeights
+from rl.model.files.tensor_files import MappedWeights
 
 
 def test_tensors_of_any_type_and_size_outlast_their_file_and_later_reads(tmp_path):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...model.experts import Experts, find_experts, redirect
+from ....model.experts import Experts, find_experts, redirect
 from .layers import Linear, holding, in_tiles, linear_for
 from .recurrent import InvariantCalls
 

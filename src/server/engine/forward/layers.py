@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 from transformers.pytorch_utils import Conv1D
 
-from ...model.adapter_files import Factors
+from ....model.files.adapter_files import Factors
 
 _ACTIVATIONS: Any = tuple(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())
 _VECTOR = 64  # A multiple of the floats that any CPU kernel takes in one turn of its loop.

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...model.recurrent import NORM_EPSILON, Convolution, Scan
+from ....model.recurrent import NORM_EPSILON, Convolution, Scan
 from .attention import BlockStore
 from .layers import in_tiles, in_whole_vectors
 from .states import Strand

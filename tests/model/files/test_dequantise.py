@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, MetalConfig
 
 from rl.core.config import ModelConfig
 from rl.core.errors import UserError
-from rl.model.dequantise import plain_tensors
+from rl.model.files.dequantise import plain_tensors
+from rl.model.files.source import resolve_model
 from rl.model.loading import load_model
-from rl.model.source import resolve_model
 from rl.model.weights import named_weights, write_weights
 from tests.support import sources
 from tests.support.architectures import build_family

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import tomli
 
-from ..buffers.config import Filter
-from ..core.errors import UserError
-from ..core.text import read_text
+from ...buffers.config import Filter
+from ...core.errors import UserError
+from ...core.text import read_text
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-    from ..buffers.filtering import StoredBuffer
-    from ..buffers.picking import Picks
-    from ..run.config import RunConfig
+    from ...buffers.filtering import StoredBuffer
+    from ...buffers.picking import Picks
+    from ...run.config import RunConfig
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def filter_buffer(
     picks: Picks | None = None,
 ) -> Filtered:
     """Write to `out` those problems of a run, a checkpoint or a dataset that pass `conditions`."""
-    from ..buffers.storage.export import check_destination, write_rows
-    from ..buffers.storage.writing import ExportedRows
+    from ...buffers.storage.export import check_destination, write_rows
+    from ...buffers.storage.writing import ExportedRows
 
     check_destination(out)
     checkpoint, buffer = open_buffer(path, trust_code=trust_code, graders=graders)
@@ -100,7 +100,7 @@ def with_buffer_as_data(orchestrator: dict[str, Any], out: Path, given: dict[str
 
 def graders_of(config: RunConfig) -> list[int]:
     """Those whose scores count when a buffer is filtered for a run with `config`. Empty for any."""
-    from ..orchestrator.environments.graders import fingerprint
+    from ...orchestrator.environments.graders import fingerprint
 
     settings = config.orchestrator
     # A run on stored examples has no scores of its own to prefer.
@@ -129,10 +129,10 @@ def _dataset_args(environment: dict[str, Any], out: Path, holdout: bool) -> dict
 def open_buffer(
     path: str, *, trust_code: bool, graders: Collection[int] = ()
 ) -> tuple[Path | None, StoredBuffer]:
-    from ..buffers.filtering import StoredBuffer
-    from ..data.tables import read_table
-    from ..orchestrator.checkpoint.store import find_checkpoint
-    from ..run.trust.gate import Gate
+    from ...buffers.filtering import StoredBuffer
+    from ...data.tables import read_table
+    from ...orchestrator.checkpoint.store import find_checkpoint
+    from ...run.trust.gate import Gate
 
     place = Path(path).expanduser()
     Gate.open(place, trust_code=trust_code)

@@ -2,19 +2,19 @@
 
 import sys
 
-from ..buffers.config import BUILT_IN_BUFFERS
-from ..core.errors import UserError
-from ..orchestrator.batches.advantages import AdvantageFunction
-from ..orchestrator.config import UserCallbackConfig
-from ..orchestrator.environments.config import AgentConfig, QAArgs, QAConfig
-from ..orchestrator.rewards.config import FunctionReward
-from ..run.checks import check_plan
-from ..run.config import RunConfig
-from ..run.dump import resolved_table, to_toml
-from ..run.resume.plan import LaunchPlan
-from ..run.resume.sources import texts
-from .settings.resolve import Layers
-from .settings.resume import make_plan
+from ...buffers.config import BUILT_IN_BUFFERS
+from ...core.errors import UserError
+from ...orchestrator.batches.advantages import AdvantageFunction
+from ...orchestrator.config import UserCallbackConfig
+from ...orchestrator.environments.config import AgentConfig, QAArgs, QAConfig
+from ...orchestrator.rewards.config import FunctionReward
+from ...run.checks import check_plan
+from ...run.config import RunConfig
+from ...run.dump import resolved_table, to_toml
+from ...run.resume.plan import LaunchPlan
+from ...run.resume.sources import texts
+from .resolve import Layers
+from .resume import make_plan
 
 _DATA_SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv")
 
@@ -52,24 +52,24 @@ def _check_plugins(config: RunConfig) -> None:
     """A plug-in's options are known only to its code."""
     settings = config.orchestrator
     if settings.buffer.type not in BUILT_IN_BUFFERS:
-        from ..buffers.factory import check_buffer
+        from ...buffers.factory import check_buffer
 
         check_buffer(settings.buffer)
     if any(isinstance(callback, UserCallbackConfig) for callback in settings.callbacks):
-        from ..orchestrator.callbacks import Callbacks
+        from ...orchestrator.callbacks import Callbacks
 
         Callbacks(settings.callbacks)
     for environment in settings.environments:
         if isinstance(environment, QAConfig):
             _check_rewards(environment.args)
         if isinstance(environment, AgentConfig):
-            from ..orchestrator.environments.agent import load_agent
+            from ...orchestrator.environments.agent import load_agent
 
             load_agent(environment.args)
     if config.advantage:
         AdvantageFunction(config.advantage).check(settings.rollouts_per_example)
     if config.trainer.user_code():
-        from ..trainer.objectives.loss_function import LossFunction
+        from ...trainer.objectives.loss_function import LossFunction
 
         LossFunction(config.trainer.loss).check("cpu")
 
@@ -77,6 +77,6 @@ def _check_plugins(config: RunConfig) -> None:
 def _check_rewards(args: QAArgs) -> None:
     """Any word that is not built in is taken for a function's name, so only loading it finds a slip."""
     if functions := [reward for reward in args.reward if isinstance(reward, FunctionReward)]:
-        from ..orchestrator.rewards.rubric import Rubric
+        from ...orchestrator.rewards.rubric import Rubric
 
         Rubric(functions, workers=1, timeout=args.reward_timeout).close()

@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from ..core.errors import UserError
-from ..orchestrator.checkpoint.problems import read_held_out, read_rows
-from ..orchestrator.checkpoint.store import find_checkpoint
-from ..orchestrator.environments.config import AgentConfig, EnvironmentConfig, QAArgs, QAConfig
-from ..orchestrator.environments.factory import environment_name
-from ..orchestrator.environments.task import SavedProblems, Task, load_task
-from ..orchestrator.rewards.config import PlainReward, RewardConfig
-from ..run.config import RunConfig
-from ..run.trust.gate import Gate
-from .settings.layers import Layer, get, leaves, merge, read_layer
-from .settings.resolve import Layers, merge_layers
-from .settings.schema import Shape, Table
-from .settings.validation import build
+from ...core.errors import UserError
+from ...orchestrator.checkpoint.problems import read_held_out, read_rows
+from ...orchestrator.checkpoint.store import find_checkpoint
+from ...orchestrator.environments.config import AgentConfig, EnvironmentConfig, QAArgs, QAConfig
+from ...orchestrator.environments.factory import environment_name
+from ...orchestrator.environments.task import SavedProblems, Task, load_task
+from ...orchestrator.rewards.config import PlainReward, RewardConfig
+from ...run.config import RunConfig
+from ...run.trust.gate import Gate
+from .layers import Layer, get, leaves, merge, read_layer
+from .resolve import Layers, merge_layers
+from .schema import Shape, Table
+from .validation import build
 
 _TASK_KEYS = ("environment", "environment_timeout")
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..core.errors import UserError, first_line
+from ...core.errors import UserError, first_line
 from .source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json_object
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")

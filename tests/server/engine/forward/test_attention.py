@@ -2,8 +2,8 @@ import random
 
 import torch
 
-from rl.server.engine.attention import _group_forks
-from rl.server.engine.prefixes import Fork
+from rl.server.engine.forward.attention import _group_forks
+from rl.server.engine.forward.prefixes import Fork
 
 
 def test_forks_copied_in_groups_give_what_they_give_one_by_one():

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...core.errors import UserError
-from ...model.heads import ILQLHeads
+from ....core.errors import UserError
+from ....model.heads import ILQLHeads
 from .layers import make_invariant
 
 logger = logging.getLogger(__name__)

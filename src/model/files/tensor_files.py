@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..core.errors import UserError, first_line
+from ...core.errors import UserError, first_line
 from .source import INDEX_FILE
 
 _TYPE_NAMES = {

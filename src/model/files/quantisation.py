@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from ..core.errors import UserError
+from ...core.errors import UserError
 
 METHODS = ("fp8", "mxfp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "metal")
 _PLAIN_TYPES = ("F64", "F32", "F16", "BF16")

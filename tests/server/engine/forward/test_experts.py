@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
-from rl.server.engine import experts
 from rl.server.engine.batched import BatchedRunner, BlockModel
+from rl.server.engine.forward import experts
 from tests.server.engine.test_engine import (
     assert_matches_forward_pass,
     crowd,

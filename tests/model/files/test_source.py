@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from rl.core.config import ModelConfig
 from rl.core.errors import UserError
-from rl.model.source import resolve_model
+from rl.model.files.source import resolve_model
 from tests.support.models import build_model
 
 

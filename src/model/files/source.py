@@ -10,8 +10,8 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from ..core.config import ModelConfig
-from ..core.errors import UserError, first_line
+from ...core.config import ModelConfig
+from ...core.errors import UserError, first_line
 from .quantisation import Quantisation
 
 logger = logging.getLogger(__name__)
