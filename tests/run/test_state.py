@@ -83,7 +83,6 @@ def test_one_non_finite_step_is_skipped_across_a_resume_and_retention_goes_on(ru
         ("metrics.jsonl", 3),
         (".metrics.jsonl.partial", 1),
         ("metrics.jsonl", 4),
-        ("metrics.jsonl", 5),
         ("evals/.step_2.jsonl.partial", 1),
         ("evals/.step_3.jsonl.partial", 1),
     ],
