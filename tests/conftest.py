@@ -78,3 +78,14 @@ def one_process():
 
     with jobs_in_this_process():
         yield
+
+
+@pytest.fixture(scope="session")
+def rounded_model(tiny_model, tmp_path_factory):
+    """`tiny_model` stored in bfloat16, as most published models are. Only such weights are dithered."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = tmp_path_factory.mktemp("rounded-llama")
+    AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16").save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(folder)
+    return folder

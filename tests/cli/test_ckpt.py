@@ -40,10 +40,10 @@ def test_list_verify_and_export(run):
     assert (damaged.status, "step_2 is damaged: progress.json" in damaged.output) == (1, True)
 
 
-def test_a_run_without_checkpoints_exports_its_final_model_and_is_told_what_rounding_undoes(run, tiny_model):
-    start = run.root / "start"
-    AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16).save_pretrained(start)
-    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(start)
+def test_a_run_without_checkpoints_exports_its_final_model_and_is_told_what_rounding_undoes(
+    run, rounded_model
+):
+    start = shutil.copytree(rounded_model, run.root / "start")
     flags = ["--model-name", start, "--max-steps", 2, "--trainer.optim.lr", 1e-5]
     folder = run("run", *flags).succeeded().folder
 
@@ -66,11 +66,9 @@ def test_a_run_without_checkpoints_exports_its_final_model_and_is_told_what_roun
 
 
 def test_a_run_in_bfloat16_dithers_alike_on_any_number_of_workers_and_exports_with_no_warning(
-    run, tiny_model
+    run, rounded_model
 ):
-    start = run.root / "start"
-    AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.bfloat16).save_pretrained(start)
-    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(start)
+    start = rounded_model
     flags = ["--model-name", start, "--max-steps", 1, "--trainer.optim.lr", 0, "--trainer.dtype", "bfloat16"]
     one, two = (run(f"run{n}", *flags, "--trainer.workers", n).succeeded().folder for n in (1, 2))
     exported = rl("ckpt", "export", one, run.root / "out", "--dtype", "bfloat16").succeeded()

@@ -118,8 +118,8 @@ def test_the_comparison_tells_different_runs_apart(run):
 
 
 @pytest.fixture(scope="module")
-def rounded_server(tiny_model):
-    with running_server(tiny_model, dtype="bfloat16") as base_url:
+def rounded_server(rounded_model):
+    with running_server(rounded_model, dtype="bfloat16") as base_url:
         yield base_url
 
 
@@ -128,10 +128,10 @@ def rounded_server(tiny_model):
     [STATEFUL, [*STATEFUL, "--trainer.lora.rank", 2], ["--algorithm", "ppo"]],
     ids=["whole", "lora", "ppo"],
 )
-def test_a_run_in_bfloat16_equals_its_twin(runner_for, rounded_server, monkeypatch, kind):
+def test_a_run_in_bfloat16_equals_its_twin(runner_for, rounded_server, rounded_model, monkeypatch, kind):
     monkeypatch.setitem(BLOCK_NODES, "cpu", 7)
     run, flags = runner_for(rounded_server), ["--max-steps", 4, "--ckpt.interval", 2, *kind]
-    flags += ["--trainer.dtype", "bfloat16"]
+    flags += ["--trainer.dtype", "bfloat16", "--model-name", rounded_model]
     twin = run("twin", *flags).succeeded()
     assert_twins(run.resume("resumed", twin, 2, *flags).folder, twin.folder, 4)
     assert 1e-9 < twin.metrics[-1]["mismatch_kl"] < 0.05
