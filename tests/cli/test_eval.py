@@ -84,6 +84,21 @@ def test_another_file_is_evaluated_whole(run, data, holdout):
     assert config.orchestrator.eval.holdout == holdout
 
 
+@pytest.mark.parametrize(
+    ("saved", "flags", "dtype"),
+    [
+        ("", [], "auto"),
+        ('trainer.dtype = "float32"', [], "float32"),
+        ('trainer.dtype = "float32"\ninference.dtype = "bfloat16"', [], "bfloat16"),
+        ('trainer.dtype = "float32"', ["--inference.dtype", "bfloat16"], "bfloat16"),
+        ('trainer.dtype = "float32"', ["--inference.engine", "vllm"], "auto"),
+    ],
+)
+def test_a_run_is_evaluated_in_the_precision_that_it_was_told_to_sample_in(run, folder, saved, flags, dtype):
+    (folder / "run" / "config.toml").write_text(saved + SAVED)
+    assert resolve_eval_settings(["run", *flags], trust_code=True).config.inference.dtype == dtype
+
+
 def test_an_endpoints_results_become_a_buffer_of_the_training_problems(endpoint, capsys, monkeypatch):
     command, keys = endpoint
     monkeypatch.setenv("OPENAI_API_KEY", "private")

@@ -140,4 +140,13 @@ def _saved_task(path: Path, given: Table) -> Layer:
     if isinstance(environment, list) and has(given, (*_ENVIRONMENT, "id")):
         del task["environment"]
     model = {"chat_template_kwargs": get(saved, ("model", "chat_template_kwargs")) or {}}
-    return Layer(str(path), {"seed": saved.get("seed", 0), "model": model, "orchestrator": task})
+    table = {"seed": saved.get("seed", 0), "model": model, "orchestrator": task}
+    if get(given, ("inference", "engine")) != "vllm":  # It has an `auto` of its own.
+        table["inference"] = {"dtype": _sampler_precision(saved)}
+    return Layer(str(path), table)
+
+
+def _sampler_precision(saved: Table) -> object:
+    """The one that the run was told to sample in. A trainer in float32 takes its sampler along."""
+    dtype = get(saved, ("inference", "dtype")) or "auto"
+    return "float32" if dtype == "auto" and get(saved, ("trainer", "dtype")) == "float32" else dtype
