@@ -45,7 +45,7 @@ end
 complete -c rl -f -a '(__rl_complete)'""",
 }
 _OWN_FLAGS = ("--version", "--completion")
-_TAKE_RUN_FLAGS = ("train", "check", "eval", "stage")
+_TAKE_RUN_FLAGS = ("train", "check", "eval", "stage", "sweep")
 
 
 def script(shell: str) -> str:

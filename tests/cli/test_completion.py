@@ -17,6 +17,7 @@ from tests.support.runs import rl
         (["ckpt", "export", "--dtype", "b"], ["bfloat16"]),
         (["@run.toml", "--trainer.optim.l"], ["--trainer.optim.lr"]),
         (["eval", "--eval.hol"], ["--eval.holdout"]),
+        (["sweep", "--max-st"], ["--max-steps"]),
         (["--no-buffer.from"], ["--no-buffer.from-scratch"]),
         (["--buffer.type", "d"], ["difficulty-pool"]),
         (["--dry"], ["--dry-run"]),
