@@ -30,6 +30,8 @@ BUFFERS = (
     ["online-difficulty", "--buffer.min-reward", "0.15", "--buffer.oversampling-factor", "1.5"],
     ["difficulty-pool", "--buffer.easy-border", "0.25", "--buffer.hard-border", "0.15"],
     ["adaptive"],
+    ["guided", "--buffer.solved-at", "0.5"],
+    ["guided", "--buffer.solution-column", "answer"],
 )
 KINDS = {
     "GRPO": ["--trainer.loss.kl-coef", "0.1"],

@@ -138,7 +138,7 @@ def with_history(dataset: Dataset, folder: Path) -> Dataset:
     history.recent[:] = np.random.default_rng(0).random(history.recent.shape)
     history.attempts[:] = history.kept[:] = history.recent.shape[1]
     history.mean[:] = history.recent.mean(axis=1)
-    catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column("spread", history.mean / 2)
+    catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column(spread=history.mean / 2)
     best = BestRollouts.blank(len(dataset))
     best.rewards[:] = 0.5
     cell = json.dumps(

@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from ..core.errors import UserError
-from ..core.records import Dropped, Group, Origin, Problem
+from ..core.records import DrawPlan, Dropped, Group, Origin, Problem
 from ..core.seeds import derive_seed
 from ..core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from ..data.problems import Catalog, ProblemSet
@@ -166,6 +166,10 @@ class Buffer:
         self._count("drawn", count)
         return [self._catalog.problem(self._draw()) for _ in range(count)]
 
+    def plan_draw(self, problem: Problem) -> DrawPlan:
+        """Asked once for each problem that was just drawn."""
+        return DrawPlan()
+
     def update(self, groups: Sequence[Group]) -> list[Dropped]:
         """Take scored groups in draw order. Each is either held for release or returned as dropped."""
         dropped = []
@@ -248,6 +252,9 @@ class Buffer:
     def _choose_pool(self, environment: int) -> int:
         return 0
 
+    def _observe_helped(self, group: Group) -> None:
+        """In place of `observe` and `judge`, and of the history, which says what the model can do alone."""
+
     def _metadata_snapshot(self) -> Callable[[History], pa.Array]:
         return lambda history: pa.repeat("{}", len(history.attempts))
 
@@ -301,6 +308,9 @@ class Buffer:
         reward = group.mean_reward
         if reward is None:
             return "no_reward"
+        if group.had_help:
+            self._observe_helped(group)
+            return None
         if self._catalog.problems.is_graded:
             row = self._catalog.index.row(group.problem_id)
             self._tried += not self._history.attempts[row]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -66,6 +67,15 @@ class BestRollouts:
             head: Mapping[str, object] = {"reward": float(rank[0]), "finish_reason": chosen.finish_reason}
             said = {"completion": chosen.completion, **conversation_of(chosen)}
             self.newer[row] = json.dumps({**head, "policy_version": chosen.origin.policy_version, **said})
+
+    def first_turn(self, row: int) -> str:
+        """Of a row that has a rollout. Empty for an agent's, whose completion is not a turn of the model."""
+        cell = self.newer.get(row) or (self.stored[row].as_py() if self.stored is not None else "")
+        with suppress(ValueError, LookupError, TypeError):
+            rollout = json.loads(cell)
+            turn = rollout["messages"][0]["content"] if "messages" in rollout else rollout["completion"]
+            return "" if "branches" in rollout else str(turn)
+        return ""
 
     def slice(self, start: int, length: int) -> pa.Array:
         """Some of the column. All of it may not fit in memory."""

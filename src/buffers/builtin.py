@@ -51,7 +51,7 @@ class OnlineDifficultyBuffer(Buffer):
         return math.ceil(round(super().draws_needed(groups) * self.options.oversampling_factor, 9))
 
     def _metadata_snapshot(self) -> Callable[[History], pa.Array]:
-        return lambda history: number_column("reward", history.latest())
+        return lambda history: number_column(reward=history.latest())
 
 
 class DifficultyPoolBuffer(Buffer):
@@ -155,4 +155,4 @@ class AdaptiveBuffer(Buffer):
 
     def _metadata_snapshot(self) -> Callable[[History], pa.Array]:
         spread = self._spread.copy()
-        return lambda _: number_column("spread", spread)
+        return lambda _: number_column(spread=spread)

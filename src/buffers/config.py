@@ -1,5 +1,6 @@
 """The `[buffer]` table: which curriculum a run uses, and its options."""
 
+import importlib.metadata
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 from ..core.config import Config
 from ..core.errors import UserError
 
-BUILT_IN_BUFFERS: tuple[str, ...] = ("simple", "online-difficulty", "difficulty-pool", "adaptive", "replay")
+BUILT_IN_BUFFERS = ("simple", "online-difficulty", "difficulty-pool", "adaptive", "guided", "replay")
 
 DIFFICULTIES = ("easy", "normal", "hard")
 
@@ -83,6 +84,32 @@ class AdaptiveConfig(BaseBufferConfig):
     )
 
 
+class GuidedConfig(BaseBufferConfig):
+    type: Literal["guided"] = Field("guided", description="Spend rollouts where a group is likely to differ.")
+    choose: bool = Field(True, description="Pass over the problems whose rewards are unlikely to differ.")
+    exploration: float = Field(
+        0.05, ge=0.001, le=1, description="How often a problem with no spread is drawn, relative to the best."
+    )
+    stop_early: bool = Field(
+        True, description="Leave a group that is unlikely to differ at its first half, if that does not."
+    )
+    max_help: float = Field(
+        0.75, ge=0, le=0.9, description="The largest share of a success that a hard problem starts from."
+    )
+    solution_column: str | None = Field(
+        None, min_length=1, description="Worked solutions, to help where the model has no success of its own."
+    )
+    solved_at: float = Field(1.0, description="A rollout is a success if its reward is at least this.")
+
+    @model_validator(mode="after")
+    def _check_effects(self) -> Self:
+        if self.solution_column and not self.max_help:
+            raise ValueError("solution_column is read only for help, which max_help 0 turns off")
+        if not self.choose and self.exploration != type(self).model_fields["exploration"].default:
+            raise ValueError("exploration has no effect without choose")
+        return self
+
+
 class ReplayConfig(BaseBufferConfig):
     type: Literal["replay"] = Field("replay", description="Mix groups that were trained before into batches.")
     share: float = Field(0.25, gt=0, lt=1, description="The share of each batch's groups that is replayed.")
@@ -100,7 +127,12 @@ class CustomBufferConfig(BaseBufferConfig):
 
 def _buffer_kind(value: Any) -> str:
     name = value.get("type", "simple") if isinstance(value, Mapping) else getattr(value, "type", "simple")
-    return name if name in BUILT_IN_BUFFERS else "custom"
+    return name if name in BUILT_IN_BUFFERS and not is_shadowed(name) else "custom"
+
+
+def is_shadowed(name: str) -> bool:
+    """A package may have offered a buffer of this name before one was built in."""
+    return name == "guided" and bool(importlib.metadata.entry_points(group="rl.buffers", name=name))
 
 
 BufferConfig = Annotated[
@@ -108,6 +140,7 @@ BufferConfig = Annotated[
     | Annotated[OnlineDifficultyConfig, Tag("online-difficulty")]
     | Annotated[DifficultyPoolConfig, Tag("difficulty-pool")]
     | Annotated[AdaptiveConfig, Tag("adaptive")]
+    | Annotated[GuidedConfig, Tag("guided")]
     | Annotated[ReplayConfig, Tag("replay")]
     | Annotated[CustomBufferConfig, Tag("custom")],
     Discriminator(_buffer_kind),

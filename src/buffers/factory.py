@@ -11,7 +11,8 @@ from ..data.history_columns import history_columns
 from ..data.problems import ProblemSet
 from .base import Buffer
 from .builtin import AdaptiveBuffer, DifficultyPoolBuffer, OnlineDifficultyBuffer, SimpleBuffer
-from .config import BaseBufferConfig
+from .config import BaseBufferConfig, CustomBufferConfig
+from .guided import GuidedBuffer
 from .replay import ReplayBuffer
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ _BUILT_IN: dict[str, type[Buffer]] = {
     "online-difficulty": OnlineDifficultyBuffer,
     "difficulty-pool": DifficultyPoolBuffer,
     "adaptive": AdaptiveBuffer,
+    "guided": GuidedBuffer,
     "replay": ReplayBuffer,
 }
 
@@ -46,7 +48,7 @@ def check_buffer(config: BaseBufferConfig) -> None:
 
 
 def _resolve(config: BaseBufferConfig) -> tuple[type[Buffer], BaseModel]:
-    if config.type in _BUILT_IN:
+    if not isinstance(config, CustomBufferConfig):
         return _BUILT_IN[config.type], config
     try:
         kind = load_plugin(config.type, group="rl.buffers")

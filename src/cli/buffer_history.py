@@ -56,6 +56,7 @@ def describe_group(group: LoggedGroup) -> str:
     """The best first, and equal rollouts once."""
     mean = group.mean_reward
     lines = [f"  Step {group.step}, " + ("no reward" if mean is None else f"mean reward {mean:.2f}")]
+    lines[0] += f", with {group.help_tokens:,} tokens of help" * bool(group.help_tokens)
     ranked = sorted(group.rollouts, key=lambda each: np.inf if each.reward is None else -each.reward)
     for (head, *rest), count in Counter(tuple(_rollout_lines(each)) for each in ranked).items():
         lines += [head + f" ({count} times)" * (count > 1), *rest]

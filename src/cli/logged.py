@@ -44,6 +44,11 @@ class LoggedRollout:
         return tokens if isinstance(tokens, int) else len(self.completion)
 
     @property
+    def help_tokens(self) -> int:
+        tokens = self.row.get("help_tokens")
+        return tokens if isinstance(tokens, int) else 0
+
+    @property
     def remark(self) -> str:
         """The grader's reason, or why there is no reward."""
         return str(self.row.get("error") or self.row.get("reason") or "")
@@ -93,6 +98,11 @@ class LoggedGroup:
     def mean_reward(self) -> float | None:
         rewards = [reward for each in self.rollouts if (reward := each.reward) is not None]
         return fmean(rewards) if rewards else None
+
+    @property
+    def help_tokens(self) -> int:
+        """Unless it is 0, the group does not show what the model can do alone."""
+        return max(each.help_tokens for each in self.rollouts)
 
 
 def groups_in(rows: Iterable[Mapping[str, Any]], step: int) -> Iterator[LoggedGroup]:

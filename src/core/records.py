@@ -38,6 +38,23 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
+class Help:
+    """The model's first turn begins with the first `share` of the tokens of a success."""
+
+    success: str
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class DrawPlan:
+    """How a buffer wants one draw to be sampled."""
+
+    help: Help | None = None
+    may_stop_early: bool = False
+    """Whether the second half of the group is left out if the first half's rewards are all equal."""
+
+
+@dataclass(frozen=True, slots=True)
 class RolloutRequest:
     """One attempt to be made at a problem."""
 
@@ -53,6 +70,7 @@ class RolloutRequest:
     stop: tuple[str, ...] = ()
     """Each of these ends a turn."""
     is_training: bool = False
+    help: Help | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +175,8 @@ class Rollout:
     """Only where `<think>` tags in the last turn's text would not give the same."""
     reason: str = ""
     """What the grader said of it."""
+    help_tokens: int = 0
+    """How many tokens at the start of `completion` were given as help. They are not trained."""
 
     @property
     def sampled_tokens(self) -> int:
@@ -194,6 +214,10 @@ class Group:
     @property
     def origin(self) -> Origin:
         return self.rollouts[0].origin
+
+    @property
+    def had_help(self) -> bool:
+        return any(rollout.help_tokens for rollout in self.rollouts)
 
 
 @dataclass(frozen=True, slots=True)

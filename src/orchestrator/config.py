@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ..buffers.config import BUILT_IN_BUFFERS, BufferConfig, SimpleConfig
+from ..buffers.config import BufferConfig, CustomBufferConfig, SimpleConfig
 from ..core.config import Config
 from ..core.functions import built_in_or_own
 from ..trainer.config import BUILT_IN_ADVANTAGES, AdvantageType
@@ -169,7 +169,7 @@ class OrchestratorConfig(Config):
         specs += [callback.type for callback in self.callbacks if isinstance(callback, UserCallbackConfig)]
         if self.advantage_type and self.advantage_type not in BUILT_IN_ADVANTAGES:
             specs.append(self.advantage_type)
-        return specs if self.buffer.type in BUILT_IN_BUFFERS else [*specs, self.buffer.type]
+        return [*specs, self.buffer.type] if isinstance(self.buffer, CustomBufferConfig) else specs
 
     @field_validator("advantage_type", mode="before")
     @classmethod

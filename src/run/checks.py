@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
+from ..buffers.config import GuidedConfig
 from ..core.config import flag_name
 from ..core.errors import UserError
 from ..model.files.source import ModelSource, adapter_base, is_adapter, read_json_object
-from ..orchestrator.environments.config import QAConfig
+from ..orchestrator.environments.config import AgentConfig, QAConfig, VerifiersConfig
 from ..trainer.algorithms import ALGORITHMS, loss_reads
 from .config import LogConfig, RunConfig
 from .dump import saved_table, to_toml
@@ -36,7 +37,7 @@ _SAMPLING_KEYS = (
     "orchestrator.sampling.temperature",
     "orchestrator.buffer",
 )
-_BUFFERS_BY_REWARD = ("online-difficulty", "difficulty-pool", "adaptive")
+_BUFFERS_BY_REWARD = ("online-difficulty", "difficulty-pool", "adaptive", "guided")
 _SERVER_KEYS = (
     "orchestrator.sampling.max_tokens",
     "orchestrator.sampling.stop",
@@ -72,6 +73,7 @@ def check_algorithm(config: RunConfig) -> None:
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
     _check_reward(config)
+    _check_solutions(config)
     _check_teacher(config)
     is_own = config.advantage in config.user_code()
     if config.advantage and not is_own and config.orchestrator.rollouts_per_example == 1:
@@ -116,6 +118,16 @@ def _check_reward(config: RunConfig) -> None:
     if use := next((name for name, applies in uses.items() if applies), None):
         way = " With one, give the pairs as --orchestrator.offline.data." * (config.method.source == "pairs")
         raise UserError(f"{use} needs a reward, and this run has none. Give --reward.{way}")
+
+
+def _check_solutions(config: RunConfig) -> None:
+    buffer = config.orchestrator.buffer
+    are_agents = (
+        isinstance(each, AgentConfig) or (isinstance(each, VerifiersConfig) and each.args.venv)
+        for each in config.orchestrator.environments
+    )
+    if isinstance(buffer, GuidedConfig) and buffer.solution_column and all(are_agents):
+        raise UserError("An agent gets no help, so --buffer.solution-column would have no effect.")
 
 
 def _check_teacher(config: RunConfig) -> None:

@@ -16,6 +16,7 @@ KINDS = {
     "online-difficulty": {"oversampling_factor": 2.5},
     "difficulty-pool": {"easy_fraction": 0.15},
     "adaptive": {},
+    "guided": {},
     "replay": {"share": 0.3},
     "examples/my_buffer.py:RestSolved": {"streak": 1},
 }

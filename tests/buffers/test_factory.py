@@ -4,6 +4,8 @@ from pydantic import TypeAdapter, ValidationError
 from rl.buffers.config import BufferConfig
 from rl.buffers.factory import check_buffer
 from rl.core.errors import UserError
+from rl.run.config import RunConfig
+from rl.run.trust.keys import demands
 from tests.support.buffers import Simulation, buffer_of, dataset_of, group_of
 
 EXAMPLE = "examples/my_buffer.py:RestSolved"
@@ -26,13 +28,17 @@ def test_a_draw_ends_even_if_no_problem_has_a_chance(tmp_path):
     assert len(buffer_of(dataset_of(2), kind).sample_problems(1)) == 1
 
 
-def test_an_entry_point_names_a_buffer(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["picky", "guided"])
+def test_an_entry_point_names_a_buffer_even_if_one_was_built_in_later(name, tmp_path, monkeypatch):
     plugin(tmp_path, "def judge(self, group): return 'unwanted'")
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info" / "METADATA").write_text("Name: mine\nVersion: 1\n")
-    (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text("[rl.buffers]\npicky = mine:Mine\n")
+    (tmp_path / "mine-1.dist-info" / "entry_points.txt").write_text(f"[rl.buffers]\n{name} = mine:Mine\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert buffer_of(dataset_of(1), "picky").update([group_of("p0", [1.0])])[0].reason == "unwanted"
+    assert buffer_of(dataset_of(1), name).update([group_of("p0", [1.0])])[0].reason == "unwanted"
+    config = RunConfig.model_validate({"model": {"name": "m"}, "orchestrator": {"buffer": {"type": name}}})
+    assert name in config.user_code()
+    assert [demand.value for demand in demands(config)] == [name]
 
 
 def test_own_state_comes_back_with_its_types(tmp_path):

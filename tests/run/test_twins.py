@@ -20,6 +20,7 @@ BUFFERS = {
     "online-difficulty": ["--buffer.min-reward", 0.2, "--buffer.oversampling-factor", 1.5],
     "difficulty-pool": ["--buffer.easy-border", 0.25, "--buffer.hard-border", 0.15],
     "adaptive": [],
+    "guided": ["--buffer.solved-at", 0.5],
     f"{MY_BUFFER}:RestSolved": [],
 }
 STATEFUL = [

@@ -59,15 +59,24 @@ class Chat(Environment):
 
 
 def play(
-    environment, model, *, count=1, prompt="hi", problem=None, seq_len=2000, timeout=60, max_tokens=None
+    environment,
+    model,
+    *,
+    count=1,
+    prompt="hi",
+    problem=None,
+    seq_len=2000,
+    timeout=60,
+    may_stop=False,
+    **request,
 ):
     """A group of `count` rollouts, whose seeds are 0, 1, ..."""
     sampler = RolloutSampler(
         EnvironmentSet({None: environment}), model, model.tokenizer, seq_len=seq_len, timeout=timeout
     )
     problem = problem or Problem("p", prompt)
-    requests = [RolloutRequest(problem, seed, max_tokens=max_tokens) for seed in range(count)]
-    return asyncio.run(sampler.sample_group(requests, Origin("run", "vocabulary", 3)))
+    requests = [RolloutRequest(problem, seed, **request) for seed in range(count)]
+    return asyncio.run(sampler.sample_group(requests, Origin("run", "vocabulary", 3), may_stop=may_stop))
 
 
 def scripted(*turns, **tokenizer_options):

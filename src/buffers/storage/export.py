@@ -30,7 +30,7 @@ def write_history(problems: ProblemSet, groups: Iterable[Group], out: Path) -> N
             row = catalog.index.row(group.problem_id)
             history.record(row, reward)
             best.record(row, group)
-    metadata = number_column("reward", history.latest())
+    metadata = number_column(reward=history.latest())
     rows, _ = buffer_rows(catalog, history, metadata, [], best=best)
     write_rows(rows, out)
 

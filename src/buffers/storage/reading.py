@@ -23,8 +23,12 @@ T = TypeVar("T")
 
 UNMARKED = -1
 
+GUIDED_KEYS = ("pass_rate", "signal", "help")
+
 _GROUP = TypeAdapter(Group)
 _ONE_NUMBER = r'^\{"(?P<key>reward|spread)": (?P<number>-?\d+(?:\.\d+)?(?:e[-+]?\d\d?)?)\}$'
+_SHARE = r"null|0\.\d+|1\.0"
+_GUIDED = r"^\{" + ", ".join(f'"{key}": (?P<{key}>{_SHARE})' for key in GUIDED_KEYS) + r"\}$"
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,13 @@ class Marks:
     """An index into `DIFFICULTIES`, or `UNMARKED`."""
     reward: Floats
     spread: Floats
+    guided: Floats
+    """A column for each of `GUIDED_KEYS`."""
 
     @classmethod
     def blank(cls, size: int) -> Self:
-        return cls(np.full(size, UNMARKED, np.int8), np.full(size, np.nan), np.full(size, np.nan))
+        shapes = (size, size, (size, len(GUIDED_KEYS)))
+        return cls(np.full(size, UNMARKED, np.int8), *(np.full(shape, np.nan) for shape in shapes))
 
 
 def read_history(dataset: Dataset, forget: NDArray[np.bool_] | None = None) -> tuple[History, Marks]:
@@ -53,7 +60,8 @@ def read_history(dataset: Dataset, forget: NDArray[np.bool_] | None = None) -> t
     if forget is not None:
         for values in vars(history).values():
             values[forget] = 0
-        marks.difficulty[forget], marks.reward[forget], marks.spread[forget] = UNMARKED, np.nan, np.nan
+        for values, blank in zip(vars(marks).values(), vars(Marks.blank(1)).values(), strict=True):
+            values[forget] = blank
     return history, marks
 
 
@@ -132,7 +140,7 @@ def _as_list(value: Any) -> list[Any]:
     return value or []
 
 
-def _as_marks(value: Any) -> tuple[int, float, float]:
+def _as_marks(value: Any) -> tuple[int, float, float, list[float]]:
     if not isinstance(value, dict | None):
         raise ValueError('it must be a JSON object, such as {"difficulty": "easy"}')
     difficulty, reward, spread = ((value or {}).get(key) for key in ("difficulty", "reward", "spread"))
@@ -142,7 +150,18 @@ def _as_marks(value: Any) -> tuple[int, float, float]:
         UNMARKED if difficulty is None else DIFFICULTIES.index(difficulty),
         _number(reward),
         _number(spread),
+        _as_guided(value or {}),
     )
+
+
+def _as_guided(marks: dict[str, Any]) -> list[float]:
+    """Unless all the keys are there, they are the user's own."""
+    if not marks.keys() >= set(GUIDED_KEYS):
+        return [np.nan] * len(GUIDED_KEYS)
+    shares = [_number(marks[key]) for key in GUIDED_KEYS]
+    if any(share < 0 or share > 1 for share in shares) or np.isnan(shares[0]) != np.isnan(shares[1]):
+        raise ValueError("pass_rate, signal and help must be from 0 to 1, and the first two go together")
+    return shares
 
 
 def _number(value: Any) -> float:
@@ -154,7 +173,7 @@ def _number(value: Any) -> float:
 
 
 def _read_marks(dataset: Dataset) -> Marks:
-    """Each distinct cell is parsed once, and those that hold a lone number in bulk."""
+    """Each distinct cell is parsed once, and those that a buffer wrote numbers into in bulk."""
     encoded = _json_cells(dataset, "metadata").fill_null("{}").dictionary_encode()
     texts, codes = encoded.dictionary, encoded.indices.to_numpy()
     distinct = Marks.blank(len(texts))
@@ -162,11 +181,14 @@ def _read_marks(dataset: Dataset) -> Marks:
     values = numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
     for key, target in (("reward", distinct.reward), ("spread", distinct.spread)):
         np.copyto(target, values, where=pc.equal(keys, key).fill_null(False).to_numpy(zero_copy_only=False))
+    for at, shares in enumerate(pc.extract_regex(texts, _GUIDED).flatten()):
+        distinct.guided[:, at] = pc.replace_substring(shares, "null", "nan").cast(pa.float64())
     first_rows = np.unique(codes, return_index=True)[1]
-    for code in np.flatnonzero(np.isnan(values)):
+    for code in np.flatnonzero(np.isnan(values) & np.isnan(distinct.guided[:, :2]).any(axis=1)):
         parsed = _parse_cell(texts[code].as_py(), _as_marks, "metadata", first_rows[code])
-        distinct.difficulty[code], distinct.reward[code], distinct.spread[code] = parsed
-    return Marks(distinct.difficulty[codes], distinct.reward[codes], distinct.spread[codes])
+        for marks, mark in zip(vars(distinct).values(), parsed, strict=True):
+            marks[code] = mark
+    return Marks(*(marks[codes] for marks in vars(distinct).values()))
 
 
 def _read_typed(dataset: Dataset) -> History:

@@ -79,11 +79,14 @@ def buffer_rows(
     return ExportedRows(dataset, stored, added), restored
 
 
-def number_column(key: str, numbers: Floats) -> pa.Array:
-    """`{"key": number}` for each number, with null for NaN."""
-    texts = pa.array(numbers, from_pandas=True).cast(pa.string()).fill_null("null")
-    texts = pc.if_else(pc.ascii_is_decimal(texts), pc.binary_join_element_wise(texts, ".0", ""), texts)
-    return pc.binary_join_element_wise(f'{{"{key}": ', texts, "}", "")
+def number_column(**numbers: Floats) -> pa.Array:
+    """`{"key": number, ...}` for each row, with null for NaN."""
+    parts: list[str | pa.Array] = []
+    for key, values in numbers.items():
+        texts = pa.array(values, from_pandas=True).cast(pa.string()).fill_null("null")
+        texts = pc.if_else(pc.ascii_is_decimal(texts), pc.binary_join_element_wise(texts, ".0", ""), texts)
+        parts += [f'{", " if parts else "{"}"{key}": ', texts]
+    return pc.binary_join_element_wise(*parts, "}", "")
 
 
 def write_folder(rows: ExportedRows, folder: Path) -> None:

@@ -35,7 +35,7 @@ class Tally:
         self._won_by_length: dict[int, tuple[float, Finding]] = {}
 
     def add(self, groups: Iterable[LoggedGroup]) -> None:
-        for group in groups:
+        for group in (each for each in groups if not each.help_tokens):
             try:
                 row = self._index.row(group.problem_id)
             except (KeyError, UnicodeError):

@@ -86,7 +86,7 @@ def regrade_run(
                     changed = found.add(group)
                     if file is not None:
                         file.writelines(json.dumps(asdict(each), default=str) + "\n" for each in changed)
-                    if group.problem is not None and group.logged.draw is not None:
+                    if group.problem and group.logged.draw is not None and not group.logged.help_tokens:
                         yield _as_group(group, group.problem.id)
                 if not found.groups and found.failed >= _HOPELESS_ROLLOUTS:
                     break
@@ -189,7 +189,7 @@ def _unseen_history(checkpoint: Path | None, logs: Logs, waiting: Sequence[Logge
         return []
     step = read_manifest(checkpoint).step
     before = read_logs({at: file for at, file in logs.rollouts.items() if at <= step})
-    seen = sum(group.mean_reward is not None for group in chain(before, waiting))
+    seen = sum(group.mean_reward is not None and not group.help_tokens for group in chain(before, waiting))
     if (unseen := int(read_history(buffer)[0].attempts.sum()) - seen) <= 0:
         return []
     return [

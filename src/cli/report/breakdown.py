@@ -103,7 +103,8 @@ def _curves(files: Mapping[int, Path], labels: _Labels) -> list[Json]:
         pooled, rewards = steps[start : start + size], defaultdict(list)
         for row in (row for step in pooled for row in read_log(files[step])):
             code = labels.of_problem.get(str(row.get("problem_id")))
-            if code is not None and is_number(row.get("reward")) and row.get("status") != REPLAYED:
+            is_counted = row.get("status") != REPLAYED and not row.get("help_tokens")
+            if code is not None and is_number(row.get("reward")) and is_counted:
                 rewards[code].append(row["reward"])
         for code, values in rewards.items():
             curves[code]["x"].append(pooled[-1])

@@ -67,6 +67,7 @@ def _first_groups(path: Path, step: int, budget: int) -> Iterator[Json]:
 
 def _rollout(row: Mapping[str, Any]) -> Json:
     notes = [row.get("status"), row.get("finish_reason") == "length" and "cut off", row.get("error")]
+    notes += [row.get("help_tokens") and f"began with {row['help_tokens']} tokens of help"]
     return {
         "text": _text(row.get("completion")),
         "notes": _text(", ".join(str(note) for note in notes if note)),

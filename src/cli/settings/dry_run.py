@@ -2,7 +2,7 @@
 
 import sys
 
-from ...buffers.config import BUILT_IN_BUFFERS
+from ...buffers.config import CustomBufferConfig
 from ...core.errors import UserError
 from ...orchestrator.batches.advantages import AdvantageFunction
 from ...orchestrator.config import UserCallbackConfig
@@ -51,7 +51,7 @@ def _check_files(plan: LaunchPlan) -> None:
 def _check_plugins(config: RunConfig) -> None:
     """A plug-in's options are known only to its code."""
     settings = config.orchestrator
-    if settings.buffer.type not in BUILT_IN_BUFFERS:
+    if isinstance(settings.buffer, CustomBufferConfig):
         from ...buffers.factory import check_buffer
 
         check_buffer(settings.buffer)

@@ -81,6 +81,8 @@ def make_batch(
     if not config.has_reward:
         # The zeros that stand in for rewards on the way through the buffer are nobody's verdict.
         entries = [replace(entry, rollout=replace(entry.rollout, reward=None)) for entry in entries]
+    if left_out := sum(max(0, config.rollouts_per_example - len(group.rollouts)) for group in groups):
+        figures["rollouts/not_sampled"] = [left_out]
     statuses = Counter(entry.status for entry in entries)
     return Batch(
         step=step,
@@ -118,8 +120,8 @@ def _entry(draw: int, rollout: Rollout, config: OrchestratorConfig) -> Entry:
     if rollout.reward is None:
         return Entry(draw, rollout, None, rollout.error.kind if rollout.error else "no_reward")
     masked = config.mask_truncated_completions and rollout.finish_reason == "length"
-    penalty = config.length_penalty
-    lost = penalty.of(rollout.sampled_tokens, config.sampling.max_tokens) if penalty else 0.0
+    penalty, tokens = config.length_penalty, rollout.help_tokens + rollout.sampled_tokens
+    lost = penalty.of(tokens, config.sampling.max_tokens) if penalty else 0.0
     return Entry(draw, rollout, None, "truncated" if masked else TRAINED, lost)
 
 
@@ -130,6 +132,10 @@ def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
         values["reward/no_spread_share"].append(len(set(group.rewards)) < 2)
         for rollout in group.rollouts:
             if rollout.reward is None:
+                continue
+            if rollout.help_tokens:
+                values["help/reward/mean"].append(rollout.reward)
+                values["help/mean_tokens"].append(rollout.help_tokens)
                 continue
             values["reward/mean"].append(rollout.reward)
             prefix = f"env/{rollout.environment}/" if rollout.environment else ""

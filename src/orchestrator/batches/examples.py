@@ -131,6 +131,9 @@ class ExampleReader:
     ) -> Iterator[Example]:
         needs_reward = is_log or self._needs_rewards or config.min_reward is not None
         for number, (where, row) in enumerate(rows, 1):
+            if is_log and row.get("help_tokens"):
+                self.left_out["that had help"] += 1
+                continue
             if is_log and row.get("branches"):
                 raise UserError(
                     f"{where} is an agent's rollout, whose completion is only its final answer. To learn "

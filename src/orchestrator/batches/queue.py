@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from pydantic import TypeAdapter
@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from ...buffers.base import Buffer, Release
 from ...core.concurrency import gather_or_cancel
 from ...core.errors import RunError
-from ...core.records import Dropped, Group, Origin, Problem, RolloutRequest
+from ...core.records import DrawPlan, Dropped, Group, Origin, Problem, RolloutRequest
 from ...core.seeds import derive_seed
 from ...core.stateful import Slot, Snapshot, json_snapshot, read_json_snapshot
 from ..config import OrchestratorConfig
@@ -33,6 +33,7 @@ _MIN_WINDOW = 8
 class Draw:
     number: int
     problem_id: str
+    plan: DrawPlan = field(default_factory=DrawPlan)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,8 +94,7 @@ class BatchQueue:
         while problems := self._pending_problems() or self._draw_round(wanted):
             groups = await self._sample_round(problems, origin)
             self._failures.check(groups)
-            rewards = tuple(reward for group in groups for reward in group.rewards)
-            self._filling = replace(self._filling, pending=(), rewards=self._filling.rewards + rewards)
+            self._filling = replace(self._filling, pending=())
             self._hand_to_buffer(groups)
         self._release(step, wanted)
 
@@ -121,12 +121,15 @@ class BatchQueue:
     def _draw_round(self, wanted: int) -> dict[Draw, Problem]:
         allowed = math.ceil(wanted * self._config.buffer.max_draws_factor) - self._filling.draws
         count = min(self._buffer.draws_needed(wanted), allowed)
-        if count <= 0 or self._filling.released:
-            return {}
-        problems = self._buffer.sample_problems(count)
-        drawn = {Draw(number, problem.id): problem for number, problem in enumerate(problems, self.draws)}
+        return {} if self._filling.released else self._draw(count)
+
+    def _draw(self, count: int) -> dict[Draw, Problem]:
+        """They are pending from now on."""
+        problems = enumerate(self._buffer.sample_problems(count) if count > 0 else (), self.draws)
+        drawn = {Draw(number, each.id, self._buffer.plan_draw(each)): each for number, each in problems}
         self.draws += len(drawn)
-        self._filling = replace(self._filling, pending=tuple(drawn), draws=self._filling.draws + len(drawn))
+        filling = self._filling
+        self._filling = replace(filling, pending=(*filling.pending, *drawn), draws=filling.draws + len(drawn))
         return drawn
 
     async def _sample_round(self, problems: dict[Draw, Problem], origin: Origin) -> list[Group]:
@@ -144,13 +147,17 @@ class BatchQueue:
                 self._step - 1,
                 stop=tuple(sampling.stop),
                 is_training=True,
+                help=draw.plan.help,
             )
             for index in range(self._config.rollouts_per_example)
         ]
         async with self._slots:
-            return Group(draw.number, problem.id, tuple(await self._sampler.sample_group(requests, origin)))
+            sampled = await self._sampler.sample_group(requests, origin, may_stop=draw.plan.may_stop_early)
+        return Group(draw.number, problem.id, tuple(sampled))
 
     def _hand_to_buffer(self, groups: list[Group]) -> None:
+        rewards = (reward for group in groups if not group.had_help for reward in group.rewards)
+        self._filling = replace(self._filling, rewards=(*self._filling.rewards, *rewards))
         try:
             self._note_dropped(self._buffer.update(groups))
         except Exception:

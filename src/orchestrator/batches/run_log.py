@@ -136,6 +136,7 @@ def rollout_row(entry: Entry) -> dict[str, Any]:
     rollout = entry.rollout
     optional = {
         "environment": rollout.environment,
+        "help_tokens": rollout.help_tokens,
         "length_penalty": entry.length_penalty,
         "scores": dict(rollout.scores),
         "reason": rollout.reason,

@@ -104,10 +104,7 @@ class BatchStream(BatchQueue):
             self._most_flights - len(self._flights),
             math.ceil(wanted * self._config.buffer.max_draws_factor) - self._filling.draws,
         )
-        for problem in self._buffer.sample_problems(count) if count > 0 else ():
-            draw, filling = Draw(self.draws, problem.id), self._filling
-            self.draws += 1
-            self._filling = replace(filling, pending=(*filling.pending, draw), draws=filling.draws + 1)
+        for draw, problem in self._draw(count).items():
             self._launch(draw, problem)
 
     def _launch(self, draw: Draw, problem: Problem) -> None:
@@ -120,11 +117,8 @@ class BatchStream(BatchQueue):
             if self._error is not None or self._flights.pop(draw, None) is None:
                 return
             self._failures.check([group])
-            self._filling = replace(
-                self._filling,
-                pending=tuple(other for other in self._filling.pending if other != draw),
-                rewards=(*self._filling.rewards, *group.rewards),
-            )
+            pending = tuple(other for other in self._filling.pending if other != draw)
+            self._filling = replace(self._filling, pending=pending)
             self._hand_to_buffer([group])
             self._note_dropped(self._buffer.expire(self._oldest))
             self._top_up()

@@ -19,6 +19,8 @@ from ..clients.endpoint import Endpoint
 
 
 class Dialogue(Protocol):
+    help_tokens: int
+
     @property
     def traces(self) -> tuple[Trace, ...]:
         """All that was sampled so far, each in its context."""
@@ -95,7 +97,10 @@ class Transcript:
         return Transcript((*self.traces[:-1], with_context(self.traces[-1], added)))
 
     def answered(self, turn: Turn, logprobs: Sequence[float]) -> "Transcript":
-        return Transcript((*self.traces[:-1], with_turn(self.traces[-1], turn.token_ids, logprobs)), turn)
+        """The turn's tokens before those that have logprobs were given as help."""
+        given = len(turn.token_ids) - len(logprobs)
+        trace = with_context(self.traces[-1], turn.token_ids[:given])
+        return Transcript((*self.traces[:-1], with_turn(trace, turn.token_ids[given:], logprobs)), turn)
 
 
 class TokenDialogue:
@@ -104,6 +109,7 @@ class TokenDialogue:
         self.completer = completer
         self.chat = chat
         self.seq_len = seq_len
+        self.help_tokens = 0
         self._transcript = Transcript()
         self._turns = 0
         self._own: dict[str, Message] = {}
@@ -121,13 +127,28 @@ class TokenDialogue:
             prompt = chat.render(_history(messages, self._own), tools)
         prompted = self._transcript.prompted(chat, prompt)
         prompt_ids = prompted.traces[-1].token_ids
-        completion = await sample_turn(self.completer, chat, request, prompt_ids, self.seq_len)
-        turn = chat.read(prompt, completion.token_ids, tools, request.stop)
+        given = () if self._turns else self._help_ids(prompt, self.seq_len - len(prompt_ids))
+        self.help_tokens += len(given)
+        request = replace(request, max_tokens=request.max_tokens and request.max_tokens - len(given))
+        completion = await sample_turn(self.completer, chat, request, prompt_ids + given, self.seq_len)
+        turn = chat.read(prompt, given + completion.token_ids, tools, request.stop)
         turn = replace(turn, is_cut_off=completion.finish_reason == "length")
         self._transcript = prompted.answered(turn, completion.logprobs)
         self._turns += 1
         self._own[turn.text] = chat.message(turn)
         return turn
+
+    def _help_ids(self, prompt: str, room: int) -> tuple[int, ...]:
+        """A share of as much of the success as one turn could hold, so that some is always left to sample."""
+        chat, request = self.chat, self.request
+        if request.help is None:
+            return ()
+        text = request.help.success
+        for stop in request.stop:
+            text = text.partition(stop)[0]
+        ids = chat.encode_after(prompt, chat.traits.frame[0] + text) if text else ()
+        length = next((at for at, token in enumerate(ids) if token in chat.end_token_ids), len(ids))
+        return ids[: int(request.help.share * max(0, min(length, room, request.max_tokens or room)))]
 
 
 def _history(messages: Sequence[Message], own: Mapping[str, Message]) -> list[Message]:
@@ -144,6 +165,7 @@ class ChatDialogue:
     """For a server without token ids, or a model without a local tokenizer. Nothing of it can be trained."""
 
     traces: tuple[Trace, ...] = ()
+    help_tokens = 0
 
     def __init__(self, request: RolloutRequest, endpoint: Endpoint) -> None:
         if request.problem.raw_prompt:

@@ -81,19 +81,35 @@ class Sampler:
         self.on_race: Callable[[str], None] = lambda what: None
         """Hears of whatever timing has decided in a rollout, short of a failure."""
 
-    async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
-        """One rollout for each request, in order. The requests are all for the same problem."""
+    async def sample_group(
+        self, requests: Sequence[RolloutRequest], origin: Origin, *, may_stop: bool = False
+    ) -> list[Rollout]:
+        """One rollout for each request, in order. The requests are all for the same problem.
+
+        With `may_stop`, only the first half's are returned if those all get the same reward.
+        """
         if not requests:
             return []
         environment = self._task.environment(requests[0].problem)
         attempts = [
             _RolloutState(request, self._open_dialogue(request), _episode(request)) for request in requests
         ]
-        await gather_or_cancel(self._attempt(environment, attempt) for attempt in attempts)
-        finished = [attempt for attempt in attempts if attempt.failure is None and attempt.score is None]
-        if environment.scores_groups and finished:
-            await self._score_together(environment, finished)
-        return [_rollout(attempt, origin) for attempt in attempts]
+        half = math.ceil(len(attempts) / 2)
+        stages = (attempts[:half], attempts[half:]) if may_stop and half > 1 else (attempts,)
+        played: list[_RolloutState] = []
+        unscored: list[_RolloutState] = []
+        for stage in stages:
+            await gather_or_cancel(self._attempt(environment, attempt) for attempt in stage)
+            played += stage
+            unscored += [attempt for attempt in stage if attempt.score is None]
+            # The first half is scored again with the second, since such a reward may compare rollouts.
+            finished = [attempt for attempt in unscored if attempt.failure is None]
+            if environment.scores_groups and finished:
+                await self._score_together(environment, finished)
+            rewards = {attempt.score and attempt.score.reward for attempt in played}
+            if len(rewards) == 1 and None not in rewards:
+                break
+        return [_rollout(attempt, origin) for attempt in played]
 
     async def _attempt(self, environment: Environment, attempt: _RolloutState) -> None:
         player = self._task.player(attempt.request.problem)
@@ -267,6 +283,7 @@ def _rollout(attempt: _RolloutState, origin: Origin) -> Rollout:
         messages=messages,
         reading=None if is_plain else Reading(episode.reasoning, episode.content),
         reason="" if score is None else _remark(score.reason),
+        help_tokens=attempt.dialogue.help_tokens,
     )
 
 
@@ -304,9 +321,11 @@ class RoutedSampler(RolloutSampler):
         self._client = client
         self.on_failure: Callable[[Failure], None] = lambda failure: None
 
-    async def sample_group(self, requests: Sequence[RolloutRequest], origin: Origin) -> list[Rollout]:
+    async def sample_group(
+        self, requests: Sequence[RolloutRequest], origin: Origin, *, may_stop: bool = False
+    ) -> list[Rollout]:
         with self._client.one_server():
-            rollouts = await super().sample_group(requests, origin)
+            rollouts = await super().sample_group(requests, origin, may_stop=may_stop)
         for failure in filter(None, (rollout.error for rollout in rollouts)):
             self.on_failure(failure)
         return rollouts

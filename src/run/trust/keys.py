@@ -13,6 +13,7 @@ from typing import Any, Literal, get_origin
 
 from pydantic import BaseModel
 
+from ...buffers.config import is_shadowed
 from ..config import RunConfig
 
 _ENVIRONMENT = "orchestrator.environment"
@@ -45,7 +46,8 @@ _ANY_VALUE = {
     "orchestrator.length_penalty": "limit margin coef",
     "orchestrator.sampling": "temperature max_tokens top_p stop",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "
-    "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity",
+    "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity choose "
+    "stop_early max_help solution_column solved_at",
     "orchestrator.offline": "min_reward",
     "orchestrator.client": "server_type max_concurrent timeout max_retries connect_timeout max_restarts "
     "max_logprob_gap",
@@ -68,7 +70,7 @@ CHOICES = {
     "orchestrator.advantage_type": "grpo drgrpo drgrpo-negclipped rloo opo maxrl",
     f"{_ENVIRONMENT}.id": "reverse-text qa",
     f"{REWARD}.type": "exact number math similarity regex",
-    "orchestrator.buffer.type": "simple online-difficulty difficulty-pool adaptive replay",
+    "orchestrator.buffer.type": "simple online-difficulty difficulty-pool adaptive guided replay",
     "orchestrator.callbacks.type": "early-stopping",
     "inference.engine": "embedded vllm",
 }
@@ -147,6 +149,8 @@ def _in_value(value: Any, place: tuple[str | int, ...], is_known: bool) -> Itera
 
 def _is_harmless(demand: Demand) -> bool:
     key, value = demand.key, demand.value
+    if key == "orchestrator.buffer.type" and is_shadowed(value):
+        return False
     if key in NAMES:
         return bool(_NAME.fullmatch(str(value)))
     return key in HARMLESS or value in CHOICES.get(key, "").split()

@@ -1,0 +1,102 @@
+"""Whole runs with the guided buffer, on problems that the tiny model can only solve with help."""
+
+import json
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from datasets import load_from_disk
+
+from tests.support.runs import Result, assert_twins, callbacks, rl
+from tests.support.server import running_server
+from tests.support.tables import table_cache, write_grader, write_jsonl  # noqa: F401
+
+GRADER = """
+    def grade(completion, answer):
+        return float(completion.startswith(answer) and ord(completion[-1:] or "!") % 2 == 0)
+"""
+
+
+@pytest.fixture
+def flags(tmp_path):
+    rows = [
+        {"prompt": f"say {index}", "answer": "qz" if index % 3 else "", "worked": "qzqz"}
+        for index in range(6)
+    ]
+    grader = write_grader(tmp_path, GRADER)
+    task = ["--data", write_jsonl(tmp_path / "rows.jsonl", rows), "--reward", grader, "--max-steps", 10]
+    return [*task, "--buffer.type", "guided", "--buffer.solution-column", "worked", "--ckpt.interval", 1]
+
+
+def all_rollouts(result):
+    return [row for step in range(1, 11) for row in result.rollouts(step)]
+
+
+@pytest.mark.parametrize("async_level", [0, 2])
+def test_a_run_with_help_and_early_stops_equals_its_twin(run, flags, async_level):
+    flags += ["--async-level", async_level]
+    twin = run("twin", *flags).succeeded()
+    for name in ("buffer/helped", "rollouts/not_sampled"):
+        assert any(row.get(name) for row in twin.metrics[5:]), name
+    for step in (1, 5):
+        assert_twins(run.resume(f"from{step}", twin, step, *flags).folder, twin.folder, 10)
+
+
+def test_what_had_help_is_trained_and_kept_apart_everywhere(run, flags, tmp_path):
+    result = run("run", *flags, "--async-level", 0, "--eval.holdout", 0.3, "--eval.interval", 5).succeeded()
+    helped = [row for row in all_rollouts(result) if "help_tokens" in row]
+    assert all(row["completion"].startswith("qzqz"[: row["help_tokens"]]) for row in helped)
+    assert all(row["help_tokens"] + row["tokens"] <= 4 for row in helped)
+    assert any(row["advantage"] > 0 for row in helped)
+    assert max(row.get("mismatch_kl", 0) for row in result.metrics) < 1e-6
+    assert not any(
+        "qz" in path.read_text().replace('"answer": "qz"', "") for path in result.folder.glob("evals/*")
+    )
+    for metrics in result.metrics[1:]:
+        rows = result.rollouts(metrics["step"])
+        assert len(rows) + metrics.get("rollouts/not_sampled", 0) == 8
+        for key, had_help in (("reward/mean", False), ("help/reward/mean", True)):
+            rewards = [row["reward"] for row in rows if ("help_tokens" in row) == had_help]
+            assert metrics.get(key) == (fmean(rewards) if rewards else None)
+
+    buffer = load_from_disk(result.folder / "checkpoints/step_10/buffer")
+    assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
+    assert "Left out" not in rl("regrade", result.folder, "--out", tmp_path / "again").succeeded().output
+    assert list(load_from_disk(tmp_path / "again")["reward_recent"]) == list(buffer["reward_recent"])
+    shown = rl("buffer", "show", result.folder, "--problem", helped[0]["problem_id"]).succeeded()
+    assert "tokens of help" in shown.output
+    offline = ["--algorithm", "sft", "--orchestrator.offline.data", result.folder, "--max-steps", 1]
+    imitated = rl(
+        "--model-name", result.folder / "model", *flags[:4], *offline, "--output-dir", tmp_path / "sft"
+    )
+    assert f"{len(helped)} that had help" in imitated.succeeded().output
+
+
+def test_it_streams_and_goes_on_under_another_type_with_what_was_in_flight(run, flags):
+    streaming = ["--orchestrator.schedule", "streaming", "--async-level", 2]
+    first = run("run", *flags, *streaming, *callbacks(("StopAt", {"step": 8}))).succeeded()
+    assert any("help_tokens" in row for step in range(1, 9) for row in first.rollouts(step))
+    second = run("run", *flags[:6], "--buffer.type", "simple", "--ckpt.resume-step", 8).succeeded()
+    buffer = load_from_disk(second.folder / "checkpoints/step_10/buffer")
+    assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
+
+
+def test_a_buffer_of_format_1_goes_on_as_guided(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1", tmp_path / "copy"))
+    monkeypatch.setenv("RL_SERVER_TOKEN", "test-token")
+    old = load_from_disk("run/checkpoints/step_2/buffer")
+    with running_server(Path("run/checkpoints/step_2/model")) as base_url:
+        flags = ["--max-steps", 5, "--buffer.type", "guided", "--orchestrator.client.base-url", base_url]
+        rl("--output-dir", "run", "--ckpt.resume-step", 2, *flags).succeeded()
+    new = load_from_disk("run/checkpoints/step_5/buffer")
+    assert sum(new["attempts"]) > sum(old["attempts"]) > 0
+    state = json.loads(Result(0, "", Path("run")).saved(5, "state/buffer/state.json")["own"])
+    from_history = {row for row, batch, *_ in state["examples"] if batch == 0}
+    assert from_history == {row for row, attempts in enumerate(old["attempts"]) if attempts}
+
+
+def test_solutions_are_refused_for_an_agent(run, flags):
+    agent = ["--orchestrator.environment.id", "agent", "--orchestrator.environment.args.command", '["true"]']
+    result = run("run", *flags, *agent)
+    assert result.status == 2 and "An agent gets no help" in result.output
