@@ -269,8 +269,8 @@ class Buffer:
 
     def _begin_from_dataset(self, deck: DeckState) -> None:
         outdated = self._outdated()
-        self._begin(*read_history(self._catalog.dataset, forget=outdated), deck)
         self._best = BestRollouts.read(self._catalog.dataset, outdated)
+        self._begin(*read_history(self._catalog.dataset, forget=outdated), deck)
         if outdated.any():
             log.warning(
                 "Another grader scored %s of the problems, so they count as never tried. "
@@ -284,7 +284,11 @@ class Buffer:
 
     def _draw(self) -> int:
         catalog = self._catalog
-        environment = catalog.environments.index(next_turn(catalog.shares, self._tallies.environment_credit))
+        return self._deal(
+            catalog.environments.index(next_turn(catalog.shares, self._tallies.environment_credit))
+        )
+
+    def _deal(self, environment: int) -> int:
         pile = environment * self._pools + self._choose_pool(environment)
         passed_over = []
         for _ in range(MAX_CANDIDATES):

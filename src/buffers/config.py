@@ -25,7 +25,7 @@ class BaseBufferConfig(Config):
         True, description="Start a new buffer with no history, not from the dataset's metadata and rollouts."
     )
     max_age: int | None = Field(
-        None, ge=0, description="Policy versions for which a surplus group is kept. Default: async_level + 1."
+        None, ge=0, description="Policy versions for which a surplus group is kept; async_level + 1 if unset."
     )
     max_draws_factor: float = Field(
         16.0, ge=1, description="The most draws spent on one batch, as a multiple of the groups in it."
@@ -90,8 +90,10 @@ class GuidedConfig(BaseBufferConfig):
     exploration: float = Field(
         0.05, ge=0.001, le=1, description="How often a problem with no spread is drawn, relative to the best."
     )
-    stop_early: bool = Field(
-        True, description="Leave a group that is unlikely to differ at its first half, if that does not."
+    stop_early: bool | None = Field(
+        None,
+        description="Stop a group that is unlikely to differ if its first half does not. "
+        "If unset, it is on where equal rewards teach nothing.",
     )
     max_help: float = Field(
         0.75, ge=0, le=0.9, description="The largest share of a success that a hard problem starts from."
@@ -99,7 +101,9 @@ class GuidedConfig(BaseBufferConfig):
     solution_column: str | None = Field(
         None, min_length=1, description="Worked solutions, to help where the model has no success of its own."
     )
-    solved_at: float = Field(1.0, description="A rollout is a success if its reward is at least this.")
+    solved_at: float | None = Field(
+        None, description="The reward of a success. If unset, 95% of the highest so far, and at least 0.95."
+    )
 
     @model_validator(mode="after")
     def _check_effects(self) -> Self:

@@ -24,24 +24,36 @@ _FEWEST_EXAMPLES = 4
 def features_of(problem: Problem) -> Floats:
     """Its words, and its labels: lengths, task, environment and the short values in `info`."""
     prompt = problem.prompt
-    text = prompt if isinstance(prompt, str) else "\n".join(str(each.get("content")) for each in prompt)
+    contents = (each.get("content") if isinstance(each, Mapping) else each for each in _listed(prompt))
+    text = "\n".join(map(str, contents))
     words = _WORD.findall(text[-_LONGEST_TEXT:].lower())
-    sizes = {"prompt": len(text), "words": len(words), "answer": len(str(problem.answer).split())}
+    sizes = {"prompt": len(text), "words": len(words), "answer": _words_in(problem.answer)}
     labels = [
         f"{name}/{steps}={round(steps * math.log2(size + 1))}"
         for name, size in sizes.items()
         for steps in (1, 8)
     ]
-    labels += _labels({**problem.info, "/task": problem.task, "/environment": problem.environment})
+    info = problem.info if isinstance(problem.info, Mapping) else {}
+    labels += _labels({**info, "/task": problem.task, "/environment": problem.environment})
     # A number's size tells more than its value.
     return _hashed("0" * len(word) if word.isdecimal() else word for word in words) + _hashed(labels)
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _words_in(answer: object) -> int:
+    return len(answer.split()) if isinstance(answer, str) else len(_listed(answer))
 
 
 def _labels(values: Mapping[str, object]) -> Iterable[str]:
     for name, value in values.items():
         if isinstance(value, float):
             yield f"{name}={value:.1g}"
-        elif isinstance(value, str | int) and len(str(value)) <= _LONGEST_LABEL:
+        elif isinstance(value, int):
+            yield f"{name}={value:x}"
+        elif isinstance(value, str) and len(value) <= _LONGEST_LABEL:
             yield f"{name}={value}"
 
 

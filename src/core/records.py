@@ -43,6 +43,8 @@ class Help:
 
     success: str
     share: float
+    is_sampled: bool = False
+    """Whether the model wrote it, and so with the markers of its chat format."""
 
 
 @dataclass(frozen=True, slots=True)

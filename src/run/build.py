@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from ..buffers.base import Buffer
+from ..buffers.config import GuidedConfig
 from ..buffers.factory import build_buffer
 from ..core.disk import writing
 from ..core.errors import RunError, UserError
@@ -253,8 +254,12 @@ class Builder:
         # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
         problems = replace(task.train, keeps_scores=settings.keep_scores, is_graded=settings.has_reward)
+        options = settings.buffer
+        if isinstance(options, GuidedConfig) and options.stop_early is None:
+            is_safe = not (config.learns_from_ties or config.advantage in config.user_code())
+            options = options.model_copy(update={"stop_early": is_safe})
         return build_buffer(
-            settings.buffer, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
+            options, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
         )
 
     async def _offline(self, task: Task | None, tokenizer: ChatTokenizer) -> OfflineSource:

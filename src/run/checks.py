@@ -73,7 +73,7 @@ def check_algorithm(config: RunConfig) -> None:
             flag = flag_name(tuple(changed.split(".")))
             raise UserError(f"--algorithm {config.algorithm} would ignore {changed} ({flag}): {reason}.")
     _check_reward(config)
-    _check_solutions(config)
+    _check_guided(config)
     _check_teacher(config)
     is_own = config.advantage in config.user_code()
     if config.advantage and not is_own and config.orchestrator.rollouts_per_example == 1:
@@ -120,14 +120,23 @@ def _check_reward(config: RunConfig) -> None:
         raise UserError(f"{use} needs a reward, and this run has none. Give --reward.{way}")
 
 
-def _check_solutions(config: RunConfig) -> None:
-    buffer = config.orchestrator.buffer
+def _check_guided(config: RunConfig) -> None:
+    settings = config.orchestrator
+    if not isinstance(buffer := settings.buffer, GuidedConfig):
+        return
+    if settings.rollouts_per_example == 1:
+        raise UserError(
+            "--buffer.type guided goes by how a group's rewards differ. "
+            "Raise --orchestrator.rollouts-per-example."
+        )
+    if buffer.stop_early and settings.rollouts_per_example == 2:
+        raise UserError("--buffer.stop-early compares half of a group, so it needs 3 rollouts or more.")
     are_agents = (
         isinstance(each, AgentConfig) or (isinstance(each, VerifiersConfig) and each.args.venv)
-        for each in config.orchestrator.environments
+        for each in settings.environments
     )
-    if isinstance(buffer, GuidedConfig) and buffer.solution_column and all(are_agents):
-        raise UserError("An agent gets no help, so --buffer.solution-column would have no effect.")
+    if all(are_agents) and (buffer.solution_column or buffer.max_help not in (0, GuidedConfig().max_help)):
+        raise UserError("An agent gets no help, so --buffer.solution-column and max-help have no effect.")
 
 
 def _check_teacher(config: RunConfig) -> None:

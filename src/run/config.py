@@ -74,6 +74,11 @@ class RunConfig(Config):
         return self.method.advantage and (self.orchestrator.advantage_type or self.method.advantage)
 
     @property
+    def learns_from_ties(self) -> bool:
+        """Whether a group whose rewards are all equal may still teach."""
+        return not self.method.advantage or bool(self.trainer.teacher or self.orchestrator.length_penalty)
+
+    @property
     def is_offline(self) -> bool:
         """Whether the batches are examples that already exist."""
         return self.method.source != "rollouts"

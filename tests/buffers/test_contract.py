@@ -16,7 +16,7 @@ KINDS = {
     "online-difficulty": {"oversampling_factor": 2.5},
     "difficulty-pool": {"easy_fraction": 0.15},
     "adaptive": {},
-    "guided": {},
+    "guided": {"solution_column": "prompt"},
     "replay": {"share": 0.3},
     "examples/my_buffer.py:RestSolved": {"streak": 1},
 }

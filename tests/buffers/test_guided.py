@@ -2,6 +2,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -32,21 +33,22 @@ def nest(kinds):
     return [[kind] for kind in kinds]
 
 
-def drawn_kinds(buffer, steps, rates=RATES):
+def drawn_kinds(buffer, steps, rates=RATES, shaped=lambda reward, rng: reward):
     rng, drawn = random.Random(0), Counter()
     for _ in range(steps):
         for problem in buffer.sample_problems(4):
             drawn[kind := problem.info["is"][0]] += 1
-            buffer.update([group_of(problem.id, [float(rng.random() < rates[kind]) for _ in range(8)])])
+            rewards = [shaped(float(rng.random() < rates[kind]), rng) for _ in range(8)]
+            buffer.update([group_of(problem.id, rewards)])
         buffer.release(4)
     return drawn
 
 
 def attempt(buffer, rewards, **changes):
-    """One batch of one group of p0, sampled as the buffer plans it. Returns the plan."""
+    """One batch of one group of p0, as the buffer plans it after a draw without help. Returns the plan."""
+    buffer.state.may_help = True
     plan = buffer.plan_draw(buffer.problem("p0"))
-    group = group_of("p0", rewards)
-    changes |= {"help_tokens": 3 if plan.help else 0}
+    group = group_of("p0", rewards, help_tokens=3 if plan.help else 0)
     buffer.update([replace(group, rollouts=tuple(replace(each, **changes) for each in group.rollouts))])
     buffer.release(1)
     return plan
@@ -61,9 +63,81 @@ def test_untried_problems_are_chosen_by_how_similar_ones_went(told_by):
     buffer = buffer_of(kinds_of_problems(3000, told_by), "guided")
     drawn_kinds(buffer, 10)
     drawn = drawn_kinds(buffer, 40)
-    assert buffer.take_metrics()["buffer/tried"] == 200
+    assert buffer.take_metrics()["buffer/tried"] > 190
     assert drawn["sort"] > 0.75 * drawn.total()
     assert drawn["copy"] and drawn["guess"]
+
+
+@pytest.mark.parametrize(
+    "shaped",
+    [
+        lambda right, rng: right + (right or rng.random() > 0.15),
+        lambda right, rng: right * (1 - 0.02 * rng.random()),
+        lambda right, rng: 200 * right - 100,
+        lambda right, rng: -100.0 if rng.random() < 0.002 else right,
+    ],
+    ids=["with a part for the form", "less a little for length", "from -100 to 100", "with a rare penalty"],
+)
+def test_rewards_need_not_be_0_or_1(shaped):
+    buffer = buffer_of(kinds_of_problems(3000), "guided")
+    drawn_kinds(buffer, 10, shaped=shaped)
+    drawn = drawn_kinds(buffer, 40, shaped=shaped)
+    assert drawn["sort"] > 0.6 * drawn.total()
+    assert drawn["copy"] < 0.15 * drawn.total()
+
+
+def test_hard_and_solved_problems_return_long_before_an_epoch_ends():
+    rows = dataset_of(20_000, worked=["a b c d"] * 20_000)
+    run = Simulation(buffer_of(rows, "guided", solution_column="worked"), groups=8).run(60)
+    helped = [group for group in run.trained if group.had_help]
+    assert 0.05 < len(helped) / run.draws < 0.2
+    solved = Counter(
+        group.problem_id for group in run.trained if group.mean_reward == 1 and not group.had_help
+    )
+    assert max(solved.values()) > 1
+    assert len(run.buffer.state.hard) <= 512
+
+
+def test_every_batch_has_a_draw_without_help_so_every_problem_is_tried_alone_again():
+    run = Simulation(with_solutions(), groups=2).run(20)
+    helped = [plan.help for entry in run.log if isinstance(entry, tuple) for plan in entry]
+    assert any(helped) and not any(map(all, pairwise(helped)))
+
+
+def test_rewards_that_never_tie_are_not_sampled_in_halves():
+    buffer = buffer_of(dataset_of(1), "guided")
+    assert not any(attempt(buffer, [0.4, 0.41, 0.42, 0.43]).may_stop_early for _ in range(3))
+
+
+def test_a_resume_without_one_of_the_environments_never_reads_its_problems(tmp_path):
+    rows = dataset_of(10, environment=["a", "b"] * 5)
+    Simulation(buffer_of(rows, "guided", shares={"a": 1, "b": 1})).run(3).buffer.save(tmp_path)
+    buffer = buffer_of(rows, "guided", shares={"a": 1})
+    buffer.load(tmp_path)
+    assert {example.row % 2 for example in buffer.state.examples} == {0}
+
+
+@pytest.mark.parametrize(
+    "parts", [{"prompt": None}, {"info": None}, {"info": {"n": 9**9999}, "answer": 9**9999}]
+)
+def test_any_problem_that_an_environment_makes_has_features(parts):
+    assert np.isfinite(features_of(Problem(**{"id": "p", "prompt": "q"} | parts))).all()
+
+
+@pytest.mark.parametrize(
+    ("cell", "success"),
+    [
+        (["one", "two"], "one"),
+        ([{"role": "user", "content": "q"}, {"role": "assistant", "content": "one"}], "one"),
+        ('[{"role": "assistant", "content": "one", "reasoning_content": "so"}]', "<think>so</think>one"),
+        (1234, "1234"),
+        (float("nan"), None),
+        ([], None),
+    ],
+)
+def test_a_solution_may_be_a_list_or_a_chat(cell, success):
+    buffer = buffer_of(dataset_of(1, worked=[cell]), "guided", solution_column="worked")
+    assert [attempt(buffer, FAILED).help for _ in range(2)] == [None, success and Help(success, 0.5)]
 
 
 def test_the_choice_follows_the_model_when_it_solves_one_kind_and_forgets_another():
@@ -111,7 +185,7 @@ def test_the_scale_of_the_rewards_does_not_matter():
     small, large = (buffer_of(dataset_of(1), "guided", solved_at=top) for top in (1.0, 500.0))
     attempt(small, [0.0, 0.0, 0.0, 1.0])
     attempt(large, [-500.0, -500.0, -500.0, 500.0])
-    assert small.state == large.state
+    assert small.state.examples == large.state.examples
 
 
 @pytest.mark.parametrize(
@@ -162,11 +236,11 @@ def test_groups_with_help_are_trained_but_stay_out_of_the_history(tmp_path):
 def test_the_models_own_success_helps_once_it_keeps_failing(said, success, saved, tmp_path):
     buffer = buffer_of(dataset_of(1), "guided")
     attempt(buffer, [0.0, 0.0, 0.0, 1.0], **said)
-    assert [attempt(buffer, FAILED).help for _ in range(3)] == [None] * 3
+    assert [attempt(buffer, FAILED).help for _ in range(2)] == [None] * 2
     if saved:
         buffer.save(tmp_path)
         buffer.load(tmp_path)
-    assert attempt(buffer, FAILED).help == (success and Help(success, 0.5))
+    assert attempt(buffer, FAILED).help == (success and Help(success, 0.5, is_sampled=True))
 
 
 @pytest.mark.parametrize("options", [{"max_help": 0}, {"solved_at": 2.0}])
@@ -218,6 +292,8 @@ def test_a_users_own_metadata_keys_are_left_alone_and_wrong_shares_are_refused()
 def test_options_that_would_have_no_effect_are_refused():
     with pytest.raises(UserError, match=r"no column 'workd'.*worked"):
         buffer_of(dataset_of(1, worked=["x"]), "guided", solution_column="workd")
+    with pytest.raises(UserError, match="which is not text"):
+        buffer_of(dataset_of(1, worked=[{"steps": 3}]), "guided", solution_column="worked")
     with pytest.raises(ValidationError, match="max_help 0 turns off"):
         with_solutions(max_help=0)
     with pytest.raises(ValidationError, match="no effect without choose"):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -57,8 +59,10 @@ def test_what_had_help_is_trained_and_kept_apart_everywhere(run, flags, tmp_path
         rows = result.rollouts(metrics["step"])
         assert len(rows) + metrics.get("rollouts/not_sampled", 0) == 8
         for key, had_help in (("reward/mean", False), ("help/reward/mean", True)):
-            rewards = [row["reward"] for row in rows if ("help_tokens" in row) == had_help]
-            assert metrics.get(key) == (fmean(rewards) if rewards else None)
+            chosen = groupby((row for row in rows if ("help_tokens" in row) == had_help), itemgetter("draw"))
+            means = [fmean(row["reward"] for row in group) for _, group in chosen]
+            assert metrics.get(key) == (pytest.approx(fmean(means)) if means else None)
+        assert "reward/mean" in metrics
 
     buffer = load_from_disk(result.folder / "checkpoints/step_10/buffer")
     assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
@@ -96,7 +100,29 @@ def test_a_buffer_of_format_1_goes_on_as_guided(tmp_path, monkeypatch):
     assert from_history == {row for row, attempts in enumerate(old["attempts"]) if attempts}
 
 
-def test_solutions_are_refused_for_an_agent(run, flags):
-    agent = ["--orchestrator.environment.id", "agent", "--orchestrator.environment.args.command", '["true"]']
-    result = run("run", *flags, *agent)
-    assert result.status == 2 and "An agent gets no help" in result.output
+def test_groups_stay_whole_where_equal_rewards_teach_unless_the_user_says_otherwise(run, flags):
+    flags += ["--orchestrator.length-penalty.coef", 0.1, "--max-steps", 4]
+    for name, more, stops in (("unset", [], False), ("set", ["--buffer.stop-early"], True)):
+        assert (
+            any("rollouts/not_sampled" in row for row in run(name, *flags, *more).succeeded().metrics)
+            == stops
+        )
+
+
+AGENT = ["--orchestrator.environment.id", "agent", "--orchestrator.environment.args.command", '["true"]']
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (AGENT, "An agent gets no help"),
+        (["--algorithm", "ppo", "--orchestrator.rollouts-per-example", 1], "how a group's rewards differ"),
+        (["--buffer.stop-early", "--orchestrator.rollouts-per-example", 2], "3 rollouts or more"),
+        (["--buffer.stop-early", "--orchestrator.advantage-type", "own.py:four"], "a list of 2 numbers"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(run, flags, more, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text("def four(rewards): return [0.0] * 4")
+    result = run("run", *flags, *more)
+    assert result.status == 2 and message in result.output

@@ -32,13 +32,15 @@ def buffer_of(dataset, kind="simple", *, shares=None, seed=0, origin=ORIGIN, **o
     return build_buffer(config, ProblemSet(dataset, read_problem, shares), seed=seed, origin=origin)
 
 
-def group_of(problem_id, rewards, draw=0, version=0):
+def group_of(problem_id, rewards, draw=0, version=0, **fields):
     trace = Trace((1, 2, 3), (False, True, True), (0.0, -0.1 - draw / 7, -1e-9))
     origin = Origin(ORIGIN.run_id, ORIGIN.tokenizer, version)
     rollouts = []
     for reward in rewards:
         error = Failure("reward_error", "no") if reward is None else None
-        rollouts.append(Rollout(problem_id, "q", "é\ud800", (trace,), 1.0, "stop", origin, reward, error))
+        rollouts.append(
+            Rollout(problem_id, "q", "é\ud800", (trace,), 1.0, "stop", origin, reward, error, **fields)
+        )
     return Group(draw, problem_id, tuple(rollouts))
 
 
@@ -80,9 +82,11 @@ class Simulation:
         limit = self.draws + 16 * self.groups
         while self.draws < limit and (count := self.buffer.draws_needed(self.groups)):
             problems = self.buffer.sample_problems(count)
-            self.log.append(problems)
+            plans = {number: self.buffer.plan_draw(problem) for number, problem in enumerate(problems)}
+            self.log += [problems, tuple(plans.values())]
             yield
-            self.dropped += self.buffer.update([self._score(self.buffer.problem(p.id)) for p in problems])
+            groups = [self._score(self.buffer.problem(problems[at].id), plan) for at, plan in plans.items()]
+            self.dropped += self.buffer.update(groups)
             yield
         release = self.buffer.release(self.groups)
         self.trained += release.fresh
@@ -91,9 +95,10 @@ class Simulation:
         self.log.append(self.buffer.take_metrics())
         self.steps += 1
 
-    def _score(self, problem):
+    def _score(self, problem, plan):
         rng = random.Random(self.draws)
         broken = rng.random() < 0.05
-        rewards = [None if broken else float(rng.random() < problem.info["rate"]) for _ in range(7)]
+        rate = 0.5 if plan.help else problem.info["rate"]
+        rewards = [None if broken else float(rng.random() < rate) for _ in range(7)]
         self.draws += 1
-        return group_of(problem.id, rewards, self.draws - 1, self.steps)
+        return group_of(problem.id, rewards, self.draws - 1, self.steps, help_tokens=int(bool(plan.help)))

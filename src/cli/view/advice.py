@@ -44,16 +44,14 @@ class Advisor:
 
 
 def _no_spread(config: RunConfig, curves: Curves) -> str | None:
-    # Without group advantages, or with a teacher or a length penalty, equal rewards can still teach.
-    is_idle = config.method.advantage and not (config.trainer.teacher or config.orchestrator.length_penalty)
-    if not is_idle or (share := _most(curves["reward/no_spread_share"])) is None:
+    if config.learns_from_ties or (share := _most(curves["reward/no_spread_share"])) is None:
         return None
     settings = config.orchestrator
     fix = f"Raise --orchestrator.rollouts-per-example (now {settings.rollouts_per_example})"
     if settings.buffer.type == "online-difficulty":
         fix += ", or narrow --buffer.min-reward and --buffer.max-reward"
-    else:
-        fix += ", or pass over such problems with --buffer.type online-difficulty"
+    elif settings.buffer.type != "guided":
+        fix += ", or pass over such problems with --buffer.type guided or online-difficulty"
     reward = fmean(curves["reward/mean"][-_FEW_STEPS:] or [0.0])
     return (
         f"In {share:.0%} of recent groups all rollouts got the same reward, so they teach nothing "

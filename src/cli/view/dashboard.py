@@ -61,6 +61,7 @@ class Dashboard:
 
     def on_step(self, batch: Batch, metrics: Mapping[str, float]) -> None:
         scored = [entry.rollout for entry in batch.entries if entry.rollout.reward is not None]
+        scored = [rollout for rollout in scored if not rollout.help_tokens]
         scored.sort(key=lambda rollout: rollout.reward or 0.0)
         best, worst = (scored[-1], scored[0]) if scored else (None, None)
         self._facts = replace(self._facts, step=batch.step, row=metrics, best=best, worst=worst)

@@ -126,24 +126,26 @@ def _entry(draw: int, rollout: Rollout, config: OrchestratorConfig) -> Entry:
 
 
 def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    values: defaultdict[str, list[float]] = defaultdict(list)
+    values: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
+    size = max((len(group.rollouts) for group in groups), default=0)
     for group in groups:
-        values["reward/group_std"].append(pstdev(group.rewards))
-        values["reward/no_spread_share"].append(len(set(group.rewards)) < 2)
+        values["reward/group_std"].append((pstdev(group.rewards), 1))
+        values["reward/no_spread_share"].append((len(set(group.rewards)) < 2, 1))
         for rollout in group.rollouts:
-            if rollout.reward is None:
-                continue
-            if rollout.help_tokens:
-                values["help/reward/mean"].append(rollout.reward)
-                values["help/mean_tokens"].append(rollout.help_tokens)
-                continue
-            values["reward/mean"].append(rollout.reward)
-            prefix = f"env/{rollout.environment}/" if rollout.environment else ""
-            if prefix:
-                values[f"{prefix}reward/mean"].append(rollout.reward)
-            for name, score in rollout.scores.items():
-                values[f"{prefix}score/{name}"].append(score)
-    return {name: fmean(values[name]) for name in sorted(values)}
+            # A group that stopped early counts like a whole one.
+            for name, value in _rewards_of(rollout).items():
+                values[name].append((value, size / len(group.rollouts)))
+    return {name: fmean(*zip(*values[name], strict=True)) for name in sorted(values)}
+
+
+def _rewards_of(rollout: Rollout) -> dict[str, float]:
+    if rollout.reward is None:
+        return {}
+    if rollout.help_tokens:
+        return {"help/reward/mean": rollout.reward, "help/mean_tokens": rollout.help_tokens}
+    prefix = f"env/{rollout.environment}/" if rollout.environment else ""
+    scores = {f"{prefix}score/{name}": score for name, score in rollout.scores.items()}
+    return {"reward/mean": rollout.reward, f"{prefix}reward/mean": rollout.reward, **scores}
 
 
 def _completion_metrics(groups: Sequence[Group]) -> dict[str, float]:

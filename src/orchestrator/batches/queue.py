@@ -12,6 +12,7 @@ from statistics import fmean
 from pydantic import TypeAdapter
 
 from ...buffers.base import Buffer, Release
+from ...buffers.config import GuidedConfig
 from ...core.concurrency import gather_or_cancel
 from ...core.errors import RunError
 from ...core.records import DrawPlan, Dropped, Group, Origin, Problem, RolloutRequest
@@ -76,6 +77,8 @@ class BatchQueue:
         self._advantage = AdvantageFunction(advantage) if advantage else None
         if self._advantage:
             self._advantage.check(config.rollouts_per_example)
+            if isinstance(config.buffer, GuidedConfig) and config.buffer.stop_early:
+                self._advantage.check(math.ceil(config.rollouts_per_example / 2))
         self._grader = grader
         self._max_age = async_level + 1 if config.buffer.max_age is None else config.buffer.max_age
         self._failures = FailureWatch(config.max_failure_rate, config.groups_per_batch)

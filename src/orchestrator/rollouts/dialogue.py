@@ -16,6 +16,7 @@ from ...model.chat.thoughts import THINK
 from ...model.chat.turns import ToolCall, Turn
 from ..clients.connection import Completer, NoRoom, RequestFailed, Stop
 from ..clients.endpoint import Endpoint
+from .help import help_ids
 
 
 class Dialogue(Protocol):
@@ -127,7 +128,8 @@ class TokenDialogue:
             prompt = chat.render(_history(messages, self._own), tools)
         prompted = self._transcript.prompted(chat, prompt)
         prompt_ids = prompted.traces[-1].token_ids
-        given = () if self._turns else self._help_ids(prompt, self.seq_len - len(prompt_ids))
+        room = self.seq_len - len(prompt_ids)
+        given = () if self._turns else help_ids(chat, request, messages, tools, prompt, room)
         self.help_tokens += len(given)
         request = replace(request, max_tokens=request.max_tokens and request.max_tokens - len(given))
         completion = await sample_turn(self.completer, chat, request, prompt_ids + given, self.seq_len)
@@ -137,18 +139,6 @@ class TokenDialogue:
         self._turns += 1
         self._own[turn.text] = chat.message(turn)
         return turn
-
-    def _help_ids(self, prompt: str, room: int) -> tuple[int, ...]:
-        """A share of as much of the success as one turn could hold, so that some is always left to sample."""
-        chat, request = self.chat, self.request
-        if request.help is None:
-            return ()
-        text = request.help.success
-        for stop in request.stop:
-            text = text.partition(stop)[0]
-        ids = chat.encode_after(prompt, chat.traits.frame[0] + text) if text else ()
-        length = next((at for at, token in enumerate(ids) if token in chat.end_token_ids), len(ids))
-        return ids[: int(request.help.share * max(0, min(length, room, request.max_tokens or room)))]
 
 
 def _history(messages: Sequence[Message], own: Mapping[str, Message]) -> list[Message]:

@@ -94,22 +94,19 @@ class Sampler:
         attempts = [
             _RolloutState(request, self._open_dialogue(request), _episode(request)) for request in requests
         ]
-        half = math.ceil(len(attempts) / 2)
-        stages = (attempts[:half], attempts[half:]) if may_stop and half > 1 else (attempts,)
-        played: list[_RolloutState] = []
-        unscored: list[_RolloutState] = []
-        for stage in stages:
-            await gather_or_cancel(self._attempt(environment, attempt) for attempt in stage)
-            played += stage
-            unscored += [attempt for attempt in stage if attempt.score is None]
-            # The first half is scored again with the second, since such a reward may compare rollouts.
-            finished = [attempt for attempt in unscored if attempt.failure is None]
-            if environment.scores_groups and finished:
-                await self._score_together(environment, finished)
-            rewards = {attempt.score and attempt.score.reward for attempt in played}
+        half, unplayed = math.ceil(len(attempts) / 2), attempts
+        # A reward for a whole group may compare its rollouts, so a half would say nothing.
+        if may_stop and half > 1 and not environment.scores_groups:
+            first, unplayed = attempts[:half], attempts[half:]
+            await gather_or_cancel(self._attempt(environment, attempt) for attempt in first)
+            rewards = {attempt.score and attempt.score.reward for attempt in first}
             if len(rewards) == 1 and None not in rewards:
-                break
-        return [_rollout(attempt, origin) for attempt in played]
+                attempts, unplayed = first, []
+        await gather_or_cancel(self._attempt(environment, attempt) for attempt in unplayed)
+        finished = [attempt for attempt in attempts if attempt.failure is None and attempt.score is None]
+        if environment.scores_groups and finished:
+            await self._score_together(environment, finished)
+        return [_rollout(attempt, origin) for attempt in attempts]
 
     async def _attempt(self, environment: Environment, attempt: _RolloutState) -> None:
         player = self._task.player(attempt.request.problem)

@@ -71,10 +71,29 @@ def test_a_thinking_model_goes_on_from_the_middle_of_its_own_thought(family, tur
     ids = list(tokenizer.encode(turn))
     (alone,) = play(Reads(), ScriptedModel(tokenizer, lambda prompt, seed: ids))
     model = ScriptedModel(tokenizer, lambda prompt, seed: ids[(len(ids) - 1) // 2 :])
-    (helped,) = play(Reads(), model, help=Help(alone.completion, 0.5))
+    (helped,) = play(Reads(), model, help=Help(alone.completion, 0.5, is_sampled=True))
     assert (alone.reward, helped.reward, helped.completion) == (1, 1, alone.completion)
     assert helped.traces[0].token_ids == alone.traces[0].token_ids
     assert 0 < helped.help_tokens == alone.sampled_tokens - helped.sampled_tokens
+
+
+@pytest.mark.parametrize("solution", ["aaaabbbb", "<think>aaaabbbb</think>ccccdddd"])
+@pytest.mark.parametrize(
+    ("family", "given"),
+    [
+        ("qwen3", "<think>\naaaa"),
+        ("qwen3_5_think", "aaaa"),
+        ("gptoss", "<|channel|>analysis<|message|>aaaa"),
+        ("mistral_large_4", "[THINK]aaaa"),
+        ("qwen3_5_nothink", None),
+        ("qwen2_5", None),
+    ],
+)
+def test_a_reference_solution_opens_the_thought_if_the_model_may_think(family, given, solution):
+    model = ScriptedModel(family_tokenizer(family), lambda prompt, seed: [65])
+    (rollout,) = play(Chat(), model, help=Help(solution, 0.5))
+    ids = rollout.traces[0].token_ids[-1 - rollout.help_tokens : -1]
+    assert model.tokenizer.decode(ids, skip_special_tokens=False) == (given or solution[-8:-4])
 
 
 class Graded(Environment):
@@ -103,4 +122,4 @@ def test_a_reward_that_compares_rollouts_sees_the_whole_group():
             ranked = sorted(episode.completion for episode in episodes)
             return [ranked.index(episode.completion) for episode in episodes]
 
-    assert [each.reward for each in play(Ranks(), saying("cdab"), count=4, may_stop=True)] == [2, 3, 0, 1]
+    assert [each.reward for each in play(Ranks(), saying("ccab"), count=4, may_stop=True)] == [2, 2, 0, 1]
