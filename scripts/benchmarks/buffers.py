@@ -6,7 +6,8 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +21,11 @@ from rl.buffers.best import BestRollouts
 from rl.buffers.config import BUILT_IN_BUFFERS, BufferConfig
 from rl.buffers.factory import build_buffer
 from rl.buffers.history import History
+from rl.buffers.storage.reading import GUIDED_KEYS
 from rl.buffers.storage.writing import ExportedRows, buffer_rows, number_column, write_folder
 from rl.cli.audit.findings import Kind
 from rl.cli.audit.run import audit
-from rl.core.records import Group, Origin, Problem, Rollout
+from rl.core.records import DrawPlan, Group, Origin, Problem, Rollout
 from rl.core.stateful import Slot
 from rl.data.problems import Catalog, ProblemSet
 
@@ -45,12 +47,13 @@ def scale(folder: Path) -> bool:
     print(f"One plain pass over the rows takes {one_pass:.1f} s. In brackets: the fraction of that.")
     met = True
     cases = [(kind, kind, small, large, True) for kind in BUILT_IN_BUFFERS]
-    seen = [with_history(rows, folder / f"seen-{len(rows)}") for rows in (small, large)]
-    cases.append(("adaptive, all tried", "adaptive", *seen, False))
+    for kind, keys in (("guided", GUIDED_KEYS), ("adaptive", ["spread"])):
+        seen = [with_history(rows, folder / f"{kind}-{len(rows)}", keys) for rows in (small, large)]
+        cases.append((f"{kind}, all tried", kind, *seen, False))
     for name, kind, few, many, from_scratch in cases:
         with tempfile.TemporaryDirectory(dir=folder) as checkpoint:
             met &= measure(name, kind, few, many, from_scratch, Path(checkpoint), one_pass)
-    time_audit(folder / f"seen-{LARGE}", folder / f"problems-{SMALL}", seen[1], one_pass)
+    time_audit(folder / f"adaptive-{LARGE}", folder / f"problems-{SMALL}", seen[1], one_pass)
     return met
 
 
@@ -132,13 +135,14 @@ def make_problems(size: int, folder: Path, chat: bool = False) -> Dataset:
     return on_disk(ExportedRows.whole(Dataset(table, fingerprint="benchmark")), folder)
 
 
-def with_history(dataset: Dataset, folder: Path) -> Dataset:
+def with_history(dataset: Dataset, folder: Path, keys: Sequence[str]) -> Dataset:
     """The hardest case: every problem has a full history, a best rollout, and metadata of its own."""
     history = History.blank(len(dataset))
     history.recent[:] = np.random.default_rng(0).random(history.recent.shape)
     history.attempts[:] = history.kept[:] = history.recent.shape[1]
     history.mean[:] = history.recent.mean(axis=1)
-    catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column(spread=history.mean / 2)
+    numbers = {key: history.recent[:, at].round(3 if len(keys) > 1 else 15) for at, key in enumerate(keys)}
+    catalog, metadata = Catalog(ProblemSet(dataset, Problem)), number_column(**numbers)
     best = BestRollouts.blank(len(dataset))
     best.rewards[:] = 0.5
     cell = json.dumps(
@@ -164,18 +168,21 @@ def step(buffer: Buffer, rng: random.Random) -> list[Group]:
     sampled = []
     buffer.expire(0)
     while count := buffer.draws_needed(GROUPS):
-        groups = [attempt(problem, rng) for problem in buffer.sample_problems(count)]
+        problems = buffer.sample_problems(count)
+        groups = [attempt(problem, buffer._plan_draw(problem), rng) for problem in problems]
         buffer.update(groups)
         sampled += groups
-    buffer.sample_rollouts(GROUPS)
+    buffer.release(GROUPS)
     buffer.take_metrics()
     return sampled
 
 
-def attempt(problem: Problem, rng: random.Random) -> Group:
+def attempt(problem: Problem, plan: DrawPlan, rng: random.Random) -> Group:
     rewards = [float(rng.random() < problem.info["rate"]) for _ in range(ROLLOUTS)]
-    rollouts = (Rollout(problem.id, "", "", (), 1.0, "stop", Origin(), reward) for reward in rewards)
-    return Group(0, problem.id, tuple(rollouts))
+    rollout = Rollout(
+        problem.id, "", "So it is 4.", (), 1.0, "stop", Origin(), help_tokens=int(bool(plan.help))
+    )
+    return Group(0, problem.id, tuple(replace(rollout, reward=reward) for reward in rewards))
 
 
 def step_times(*buffers: Buffer) -> list[float]:

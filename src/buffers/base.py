@@ -166,10 +166,6 @@ class Buffer:
         self._count("drawn", count)
         return [self._catalog.problem(self._draw()) for _ in range(count)]
 
-    def plan_draw(self, problem: Problem) -> DrawPlan:
-        """Asked once for each problem that was just drawn."""
-        return DrawPlan()
-
     def update(self, groups: Sequence[Group]) -> list[Dropped]:
         """Take scored groups in draw order. Each is either held for release or returned as dropped."""
         dropped = []
@@ -251,6 +247,10 @@ class Buffer:
 
     def _choose_pool(self, environment: int) -> int:
         return 0
+
+    def _plan_draw(self, problem: Problem) -> DrawPlan:
+        """The batch queue asks once for each problem that was just drawn."""
+        return DrawPlan()
 
     def _observe_helped(self, group: Group) -> None:
         """In place of `observe` and `judge`, and of the history, which says what the model can do alone."""

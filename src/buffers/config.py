@@ -25,7 +25,7 @@ class BaseBufferConfig(Config):
         True, description="Start a new buffer with no history, not from the dataset's metadata and rollouts."
     )
     max_age: int | None = Field(
-        None, ge=0, description="Policy versions for which a surplus group is kept; async_level + 1 if unset."
+        None, ge=0, description="Versions for which a surplus group is kept: async_level + 1, or 8 in replay."
     )
     max_draws_factor: float = Field(
         16.0, ge=1, description="The most draws spent on one batch, as a multiple of the groups in it."

@@ -98,7 +98,7 @@ class GuidedBuffer(Buffer):
             return 1.0
         return max(self.options.exploration, min(1.0, self._expected(row).worth / good_worth) ** 2)
 
-    def plan_draw(self, problem: Problem) -> DrawPlan:
+    def _plan_draw(self, problem: Problem) -> DrawPlan:
         row = self._catalog.index.row(problem.id)
         given = self._help_for(row) if self.state.may_help else None
         self.state.may_help = given is None

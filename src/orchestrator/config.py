@@ -101,7 +101,7 @@ CallbackConfig = EarlyStoppingConfig | UserCallbackConfig
 
 
 class OrchestratorConfig(Config):
-    batch_size: int = Field(32, ge=1, description="Rollouts a step.")
+    batch_size: int = Field(32, ge=1, description="Rollouts a step, or stored examples or pairs.")
     rollouts_per_example: int = Field(8, ge=1, description="Rollouts in a group: one draw of one problem.")
     micro_batch_size: int | None = Field(None, ge=1, description="The most rollouts in one training pass.")
     seq_len: int = Field(2048, ge=2, description="The most tokens in a rollout, its prompt included.")

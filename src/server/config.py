@@ -30,7 +30,7 @@ class InferenceConfig(Config):
     cache_gb: float | None = Field(
         None,
         gt=0,
-        description="The most GiB for cached keys, values and states. If unset, a run chooses; else it is 2.",
+        description="The most GiB for cached keys, values and states. If unset, a run chooses, or else 2.",
     )
 
     @property

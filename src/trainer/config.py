@@ -149,8 +149,8 @@ def _loss_kind(table: Any) -> str:
 
 
 class PPOConfig(Config):
-    epochs: int = Field(4, ge=1, description="Passes over a step's rollouts.")
-    minibatches: int = Field(1, ge=1, description="Updates in each pass.")
+    epochs: int = Field(4, ge=1, description="How often a step goes through its rollouts.")
+    minibatches: int = Field(1, ge=1, description="Updates in each epoch.")
     gamma: float = Field(1.0, ge=0, le=1, description="The discount from one action token to the next.")
     lam: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 1 trusts rewards, 0 the value head.")
     epsilon: float = Field(0.2, gt=0, le=1, description="How far from 1 the policy's ratio is clipped.")

@@ -47,7 +47,7 @@ def drawn_kinds(buffer, steps, rates=RATES, shaped=lambda reward, rng: reward):
 def attempt(buffer, rewards, **changes):
     """One batch of one group of p0, as the buffer plans it after a draw without help. Returns the plan."""
     buffer.state.may_help = True
-    plan = buffer.plan_draw(buffer.problem("p0"))
+    plan = buffer._plan_draw(buffer.problem("p0"))
     group = group_of("p0", rewards, help_tokens=3 if plan.help else 0)
     buffer.update([replace(group, rollouts=tuple(replace(each, **changes) for each in group.rollouts))])
     buffer.release(1)

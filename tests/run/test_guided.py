@@ -86,6 +86,15 @@ def test_it_streams_and_goes_on_under_another_type_with_what_was_in_flight(run, 
     assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
 
 
+def test_the_next_stage_begins_with_help_for_what_failed_in_this_one(run, flags, tmp_path):
+    first = run("first", *flags).succeeded()
+    second = rl(
+        "stage", first.folder, "--output-dir", tmp_path / "second", "--max-reward", 0, "--max-steps", 1
+    )
+    rows = Result(second.succeeded().status, "", tmp_path / "second").rollouts(1)
+    assert {"help_tokens" in row for row in rows} == {True, False}
+
+
 def test_a_buffer_of_format_1_goes_on_as_guided(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1", tmp_path / "copy"))
     monkeypatch.setenv("RL_SERVER_TOKEN", "test-token")

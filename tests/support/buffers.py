@@ -82,7 +82,7 @@ class Simulation:
         limit = self.draws + 16 * self.groups
         while self.draws < limit and (count := self.buffer.draws_needed(self.groups)):
             problems = self.buffer.sample_problems(count)
-            plans = {number: self.buffer.plan_draw(problem) for number, problem in enumerate(problems)}
+            plans = {number: self.buffer._plan_draw(problem) for number, problem in enumerate(problems)}
             self.log += [problems, tuple(plans.values())]
             yield
             groups = [self._score(self.buffer.problem(problems[at].id), plan) for at, plan in plans.items()]

@@ -129,7 +129,7 @@ class BatchQueue:
     def _draw(self, count: int) -> dict[Draw, Problem]:
         """They are pending from now on."""
         problems = enumerate(self._buffer.sample_problems(count) if count > 0 else (), self.draws)
-        drawn = {Draw(number, each.id, self._buffer.plan_draw(each)): each for number, each in problems}
+        drawn = {Draw(number, each.id, self._buffer._plan_draw(each)): each for number, each in problems}
         self.draws += len(drawn)
         filling = self._filling
         self._filling = replace(filling, pending=(*filling.pending, *drawn), draws=filling.draws + len(drawn))
