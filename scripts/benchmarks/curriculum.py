@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
 
+import numpy as np
 from benchmarks._duel import MODEL, measure
-from benchmarks._figures import meets
+from benchmarks._figures import meets, spread
 from benchmarks._mixed_tasks import write_task
 
 BATCH, GROUP, SEEDS, RUNS_AT_ONCE = 32, 8, (0, 1, 2), 2
@@ -19,13 +20,24 @@ STEPS = {"numbers": 40, "alike": 20, "words": 40}
 """Of `simple`. `guided` was tuned on `words` alone."""
 
 THREE_SEEDS = {"adaptive": "adaptive", "guided": "guided"}
+WITHOUT = {
+    "choosing": "--no-buffer.choose",
+    "stopping early": "--no-buffer.stop-early",
+    "replay": "--no-buffer.replay",
+    "help": "--buffer.max-help 0",
+}
+
+
+def alone(idea: str) -> str:
+    return " ".join(["guided", *(flag for other, flag in WITHOUT.items() if other != idea)])
+
+
 ONE_SEED = {
     "online-difficulty": "online-difficulty",
     "difficulty-pool": "difficulty-pool",
     "replay": "replay",
-    "guided, choosing alone": "guided --no-buffer.stop-early --buffer.max-help 0",
-    "guided, stopping early alone": "guided --no-buffer.choose --buffer.max-help 0",
-    "guided, help alone": "guided --no-buffer.choose --no-buffer.stop-early --buffer.solution-column worked",
+    **{f"guided, {idea} alone": alone(idea) for idea in ("choosing", "stopping early", "replay")},
+    "guided, help alone": f"{alone('help')} --buffer.solution-column worked",
 }
 
 
@@ -73,8 +85,15 @@ def compare(task: str, folder: Path, pool: ThreadPoolExecutor) -> bool:
         print(f"  {name}: " + "; ".join(describe(curve, target()) for curve in curves[name]), flush=True)
         for curve in curves[name]:
             print("      " + " ".join(f"{point.rollouts}:{point.reward:.2f}" for point in curve), flush=True)
+    if task == "alike":
+        # Both end near the top, where the first to pass a mark is a matter of chance.
+        simple, guided = (
+            [mean_reward(each, budget) for each in curves[name]] for name in ("simple", "guided")
+        )
+        print(f"The mean held-out reward of simple on the way: {spread(simple)}.")
+        return meets("That of guided", guided, at_least=min(simple))
     shares = [rollouts_to(curve, target()) / budget for curve in curves["guided"]]
-    return meets("The rollouts of guided, as a share", shares, at_most=1 if task == "alike" else 0.5)
+    return meets("The rollouts of guided, as a share", shares, at_most=0.5)
 
 
 def task_args(data: Path, held_out: Path) -> list[str]:
@@ -118,6 +137,11 @@ def curve_of(rows: list[dict]) -> Curve:
         if "eval/reward/mean" in row:
             curve.append(Point(rollouts, seconds, row["eval/reward/mean"]))
     return curve
+
+
+def mean_reward(curve: Curve, budget: int) -> float:
+    rollouts, rewards = [point.rollouts for point in curve], [point.reward for point in curve]
+    return float(np.interp(np.arange(budget + 1), rollouts, rewards).mean())
 
 
 def first_at(curve: Curve, target: float) -> Point | None:

@@ -95,6 +95,12 @@ class GuidedConfig(BaseBufferConfig):
         description="Stop a group that is unlikely to differ if its first half does not. "
         "If unset, it is on where equal rewards teach nothing.",
     )
+    replay: bool | None = Field(
+        None,
+        description="Train a recent group again in place of each whose rewards are equal. "
+        "If unset, it is on where those teach nothing.",
+    )
+    capacity: int = Field(64, ge=1, description="The most groups kept for replay. The oldest go first.")
     max_help: float = Field(
         0.75, ge=0, le=0.9, description="The largest share of a success that a hard problem starts from."
     )
@@ -105,12 +111,17 @@ class GuidedConfig(BaseBufferConfig):
         None, description="The reward of a success. If unset, 95% of the highest so far, and at least 0.95."
     )
 
+    def settled(self, learns_from_ties: bool) -> Self:
+        unset = (key for key in ("stop_early", "replay") if getattr(self, key) is None)
+        return self.model_copy(update=dict.fromkeys(unset, not learns_from_ties))
+
     @model_validator(mode="after")
     def _check_effects(self) -> Self:
         if self.solution_column and not self.max_help:
             raise ValueError("solution_column is read only for help, which max_help 0 turns off")
-        if not self.choose and self.exploration != type(self).model_fields["exploration"].default:
-            raise ValueError("exploration has no effect without choose")
+        for key, switch in (("exploration", "choose"), ("capacity", "replay")):
+            if getattr(self, switch) is False and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} has no effect without {switch}")
         return self
 
 

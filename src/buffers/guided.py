@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from ..core.records import DrawPlan, Group, Help, Problem
+from ..core.records import DrawPlan, Dropped, Group, Help, Problem
 from ..data.solutions import Solutions
 from .base import Buffer, Candidate, Release
 from .builtin import EASY, HARD
@@ -30,6 +30,7 @@ _HOPE = 0.1
 _SURE_SIGNAL, _FEWEST_TIES = 0.5, 0.1
 _HARD_PASS_RATE, _HARD_SIGNAL = 0.125, 0.25
 _FIRST_HELP, _HELP_STEP, _HELP_IN_VAIN = 0.5, 0.25, 1.0
+_REPLAY_AGE = 7
 
 # An epoch of a large dataset is too long to wait for, so some problems are brought back sooner.
 _MOST_WAITING = 256
@@ -88,7 +89,7 @@ class GuidedBuffer(Buffer):
 
     options: GuidedConfig
     state: State
-    _events = ("no_signal", "helped", "forgotten")
+    _events = ("no_signal", "helped", "forgotten", "replayed")
     _fitted: _Outlook | None
 
     def chance(self, candidate: Candidate) -> float:
@@ -134,7 +135,28 @@ class GuidedBuffer(Buffer):
         oldest = state.batch - _MOST_BATCHES
         state.examples = [each for each in state.examples[-_MOST_EXAMPLES:] if each.batch >= oldest]
         self._fitted = None
-        return super().release(groups)
+        fresh = self.sample_rollouts(groups)
+        return Release(fresh, self._replays_for(fresh) if self.options.replay is not False else [])
+
+    def expire(self, oldest_version: int) -> list[Dropped]:
+        """A stored group outlasts a held one, whose age limit also sets how far streaming runs ahead."""
+        past, dropped = self._past, super().expire(oldest_version)
+        self._past = [each for each in past if each.origin.policy_version >= oldest_version - _REPLAY_AGE]
+        return dropped
+
+    def _replays_for(self, fresh: list[Group]) -> list[Group]:
+        """In place of each group that teaches nothing, an earlier one whose successes were rare."""
+        mixed = [group for group in fresh if len(set(group.rewards)) > 1]
+        chosen = self.rng.sample(range(len(self._past)), min(len(fresh) - len(mixed), len(self._past)))
+        replayed = [self._past[index] for index in sorted(chosen)]
+        self._count("replayed", len(replayed))
+        self._remember(each for each in mixed if not each.had_help and self._pass_rate(each) <= 0.5)
+        del self._past[: -self.options.capacity]
+        return replayed
+
+    def _pass_rate(self, group: Group) -> float:
+        bar = self._bar(self._catalog.index.row(group.problem_id))
+        return fmean(reward >= bar for reward in group.rewards)
 
     def _deal(self, environment: int) -> int:
         state, environments = self.state, self._catalog.environment_of
@@ -200,7 +222,7 @@ class GuidedBuffer(Buffer):
         rewards = group.rewards
         if not (span := max(rewards) - min(rewards)):
             self._count("no_signal")
-        passed = fmean(reward >= self._bar(row) for reward in rewards)
+        passed = self._pass_rate(group)
         spread = min(1.0, 2 * pstdev(rewards) / max(span, self._scale(row)))
         # Failures may differ in a part for their form alone.
         return Outcome(passed, spread if passed else spread / 2)

@@ -255,9 +255,8 @@ class Builder:
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
         problems = replace(task.train, keeps_scores=settings.keep_scores, is_graded=settings.has_reward)
         options = settings.buffer
-        if isinstance(options, GuidedConfig) and options.stop_early is None:
-            is_safe = not (config.learns_from_ties or config.advantage in config.user_code())
-            options = options.model_copy(update={"stop_early": is_safe})
+        if isinstance(options, GuidedConfig):
+            options = options.settled(config.learns_from_ties or config.advantage in config.user_code())
         return build_buffer(
             options, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
         )

@@ -197,6 +197,31 @@ def test_only_a_group_that_is_unlikely_to_differ_may_stop_early(rewards, options
     assert [attempt(buffer, rewards).may_stop_early for _ in range(2)] == [False, stops]
 
 
+def released(buffer, version, *rewards):
+    """The draws that are replayed beside these groups."""
+    buffer.expire(version - 1)
+    buffer.update([group_of("p0", each, 10 * version + at, version) for at, each in enumerate(rewards)])
+    release = buffer.release(len(rewards))
+    assert len(release.fresh) == len(rewards)
+    return [group.draw for group in release.replayed]
+
+
+def test_a_recent_group_with_rare_successes_is_replayed_for_each_that_teaches_nothing():
+    buffer = buffer_of(dataset_of(1), "guided")
+    assert released(buffer, 0, MIXED, [0.0, 1.0, 1.0, 1.0], [0.0, 0.0, 0.0, 1.0], FAILED) == []
+    assert released(buffer, 1, SOLVED, FAILED, FAILED) == [0, 2]
+    assert released(buffer, 2, [0.0, 1.0, 1.0, 1.0]) == []
+    assert released(buffer, 8, FAILED) in ([0], [2])
+    assert released(buffer, 9, FAILED) == []
+
+
+@pytest.mark.parametrize(("options", "replayed"), [({"replay": False}, []), ({"capacity": 1}, [1])])
+def test_replay_can_be_limited(options, replayed):
+    buffer = buffer_of(dataset_of(1), "guided", **options)
+    released(buffer, 0, MIXED, MIXED)
+    assert released(buffer, 1, FAILED, FAILED) == replayed
+
+
 def test_help_begins_after_a_failure_grows_with_more_and_is_withdrawn_by_successes():
     buffer = with_solutions()
     results = [FAILED, FAILED, MIXED, SOLVED, SOLVED, SOLVED, MIXED, FAILED]
@@ -296,5 +321,7 @@ def test_options_that_would_have_no_effect_are_refused():
         buffer_of(dataset_of(1, worked=[{"steps": 3}]), "guided", solution_column="worked")
     with pytest.raises(ValidationError, match="max_help 0 turns off"):
         with_solutions(max_help=0)
+    with pytest.raises(ValidationError, match="no effect without replay"):
+        buffer_of(dataset_of(1), "guided", replay=False, capacity=5)
     with pytest.raises(ValidationError, match="no effect without choose"):
         buffer_of(dataset_of(1), "guided", choose=False, exploration=0.5)

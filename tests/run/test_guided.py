@@ -36,12 +36,12 @@ def all_rollouts(result):
 
 
 @pytest.mark.parametrize("async_level", [0, 2])
-def test_a_run_with_help_and_early_stops_equals_its_twin(run, flags, async_level):
+def test_a_run_with_help_replay_and_early_stops_equals_its_twin(run, flags, async_level):
     flags += ["--async-level", async_level]
     twin = run("twin", *flags).succeeded()
-    for name in ("buffer/helped", "rollouts/not_sampled"):
-        assert any(row.get(name) for row in twin.metrics[5:]), name
-    for step in (1, 5):
+    events = ("buffer/helped", "buffer/replayed", "rollouts/not_sampled")
+    latest = [max(row["step"] for row in twin.metrics if row.get(name)) for name in events]
+    for step in {1, *(max(1, step - 1 - async_level) for step in latest)}:
         assert_twins(run.resume(f"from{step}", twin, step, *flags).folder, twin.folder, 10)
 
 
@@ -51,12 +51,13 @@ def test_what_had_help_is_trained_and_kept_apart_everywhere(run, flags, tmp_path
     assert all(row["completion"].startswith("qzqz"[: row["help_tokens"]]) for row in helped)
     assert all(row["help_tokens"] + row["tokens"] <= 4 for row in helped)
     assert any(row["advantage"] > 0 for row in helped)
-    assert max(row.get("mismatch_kl", 0) for row in result.metrics) < 1e-6
+    on_policy = [row for row in result.metrics if row.get("buffer/helped") and not row["buffer/replayed"]]
+    assert max(row["mismatch_kl"] for row in on_policy if "mismatch_kl" in row) < 1e-6
     assert not any(
         "qz" in path.read_text().replace('"answer": "qz"', "") for path in result.folder.glob("evals/*")
     )
     for metrics in result.metrics[1:]:
-        rows = result.rollouts(metrics["step"])
+        rows = [row for row in result.rollouts(metrics["step"]) if row["status"] != "replayed"]
         assert len(rows) + metrics.get("rollouts/not_sampled", 0) == 8
         for key, had_help in (("reward/mean", False), ("help/reward/mean", True)):
             chosen = groupby((row for row in rows if ("help_tokens" in row) == had_help), itemgetter("draw"))

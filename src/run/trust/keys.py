@@ -47,7 +47,7 @@ _ANY_VALUE = {
     "orchestrator.sampling": "temperature max_tokens top_p stop",
     "orchestrator.buffer": "from_scratch max_age max_draws_factor min_reward max_reward oversampling_factor "
     "easy_border hard_border easy_fraction hard_fraction decay exploration share capacity choose "
-    "stop_early max_help solution_column solved_at",
+    "stop_early replay max_help solution_column solved_at",
     "orchestrator.offline": "min_reward",
     "orchestrator.client": "server_type max_concurrent timeout max_retries connect_timeout max_restarts "
     "max_logprob_gap",
