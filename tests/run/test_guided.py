@@ -37,7 +37,7 @@ def all_rollouts(result):
 
 @pytest.mark.parametrize("async_level", [0, 2])
 def test_a_run_with_help_replay_and_early_stops_equals_its_twin(run, flags, async_level):
-    flags += ["--async-level", async_level]
+    flags += ["--async-level", async_level, "--buffer.exploration", 0.5]
     twin = run("twin", *flags).succeeded()
     events = ("buffer/helped", "buffer/replayed", "rollouts/not_sampled")
     latest = [max(row["step"] for row in twin.metrics if row.get(name)) for name in events]
