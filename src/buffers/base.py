@@ -125,7 +125,7 @@ class Buffer:
         self.state = self.State()
         self._tallies = Tallies()
         self._held: deque[Group] = deque()
-        self._past: list[Group] = []  # Kept for replay. Every type carries them, and only one uses them.
+        self._past: list[Group] = []  # Kept for replay. Every type carries them, and two use them.
         self._catalog = Catalog(problems)
         size = len(self._catalog)
         self._best = BestRollouts.blank(size)
