@@ -32,6 +32,7 @@ BUFFERS = (
     ["adaptive"],
     ["guided", "--buffer.solved-at", "0.5"],
     ["guided", "--buffer.solution-column", "answer"],
+    ["replay"],
 )
 KINDS = {
     "GRPO": ["--trainer.loss.kl-coef", "0.1"],

@@ -37,7 +37,7 @@ ONE_SEED = {
     "difficulty-pool": "difficulty-pool",
     "replay": "replay",
     **{f"guided, {idea} alone": alone(idea) for idea in ("choosing", "stopping early", "replay")},
-    "guided, help alone": f"{alone('help')} --buffer.solution-column worked",
+    "guided, help alone, with solutions": f"{alone('help')} --buffer.solution-column worked",
 }
 
 

@@ -255,6 +255,9 @@ class Buffer:
     def _observe_helped(self, group: Group) -> None:
         """In place of `observe` and `judge`, and of the history, which says what the model can do alone."""
 
+    def _note_empty_help(self, group: Group) -> None:
+        """After `update`, for a group whose help came to no token, or was for an agent."""
+
     def _metadata_snapshot(self) -> Callable[[History], pa.Array]:
         return lambda history: pa.repeat("{}", len(history.attempts))
 

@@ -97,7 +97,7 @@ class GuidedConfig(BaseBufferConfig):
     )
     replay: bool | None = Field(
         None,
-        description="Train a recent group again in place of each whose rewards are equal. "
+        description="Train a recent group again for each whose rewards are equal. "
         "If unset, it is on where those teach nothing.",
     )
     capacity: int = Field(64, ge=1, description="The most groups kept for replay. The oldest go first.")

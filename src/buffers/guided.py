@@ -1,6 +1,7 @@
 """A buffer that spends rollouts where a group is likely to differ, and helps with what is too hard."""
 
 import math
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
@@ -145,7 +146,7 @@ class GuidedBuffer(Buffer):
         return dropped
 
     def _replays_for(self, fresh: list[Group]) -> list[Group]:
-        """In place of each group that teaches nothing, an earlier one whose successes were rare."""
+        """For each group that teaches nothing, an earlier one whose successes were rare."""
         mixed = [group for group in fresh if len(set(group.rewards)) > 1]
         chosen = self.rng.sample(range(len(self._past)), min(len(fresh) - len(mixed), len(self._past)))
         replayed = [self._past[index] for index in sorted(chosen)]
@@ -177,14 +178,21 @@ class GuidedBuffer(Buffer):
             waiting[row] = self.state.batch + wait
 
     def _observe_helped(self, group: Group) -> None:
-        """Steers the help toward a pass rate of a half."""
         row = self._catalog.index.row(group.problem_id)
-        outcome, share, most = self._outcome_of(row, group), self._share(row), self.options.max_help
-        needed = min(max(0.0, share + _HELP_STEP * (1 - 2 * outcome.pass_rate)), most)
-        is_in_vain = share >= most and not outcome.pass_rate
-        self._help[row] = _HELP_IN_VAIN if is_in_vain else round(needed, 3)
-        self._bring_back(row, self.state.hard, None if is_in_vain else _HARD_WAIT)
+        self._steer(row, self._outcome_of(row, group).pass_rate)
         self._count("helped")
+
+    def _note_empty_help(self, group: Group) -> None:
+        if not self._pass_rate(group):
+            self._steer(self._catalog.index.row(group.problem_id), 0.0)
+
+    def _steer(self, row: int, pass_rate: float) -> None:
+        """Toward a pass rate of a half."""
+        share, most = self._share(row), self.options.max_help
+        needed = min(max(0.0, round(share + _HELP_STEP * (1 - 2 * pass_rate), 3)), most)
+        is_in_vain = share >= most and not pass_rate
+        self._help[row] = _HELP_IN_VAIN if is_in_vain else needed
+        self._bring_back(row, self.state.hard, None if is_in_vain else _HARD_WAIT)
 
     def _help_for(self, row: int) -> Help | None:
         """Only once the problem has failed alone, since what is given is not trained."""
@@ -283,9 +291,10 @@ class GuidedBuffer(Buffer):
     def _start_from_history(self, known: NDArray[np.intp]) -> None:
         catalog, state = self._catalog, self.State(batch=1)
         self.state, rewards = state, np.maximum(self._best.rewards, self._history.mean)
+        size = min(len(known), _MOST_EXAMPLES)
         for at, name in enumerate(catalog.environments):
             state.highest[name] = float(rewards.max(where=catalog.environment_of == at, initial=1.0))
-        for row in known[:: math.ceil(len(known) / _MOST_EXAMPLES) or 1].tolist():
+        for row in sorted(known[random.Random(0).sample(range(len(known)), size)].tolist()):
             own = self._own(row, self._history.recent_of(row))
             state.examples.append(Example(row, 0, *own))
             self._bring_back(row, state.hard, 0 if self._help_for(row) else None)

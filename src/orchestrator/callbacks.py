@@ -100,7 +100,8 @@ class EarlyStopping(Callback):
             is_expected = not name.startswith("eval/") or "eval/reward/mean" in metrics
             if name.startswith(CUSTOM):  # A callback may log it at any steps.
                 return self._note_absence(run, metrics)
-            if is_expected and self._best is None:
+            had_only_help = "help/reward/mean" in metrics and "reward/mean" not in metrics
+            if is_expected and self._best is None and not had_only_help:
                 raise UserError(f"Early stopping watches {name}, which is no metric.{suggest(name, metrics)}")
             return
         # A batch that was sampled ahead keeps the rewards of the grader before.

@@ -9,7 +9,6 @@ from functools import partial
 import torch
 
 from ..buffers.base import Buffer
-from ..buffers.config import GuidedConfig
 from ..buffers.factory import build_buffer
 from ..core.disk import writing
 from ..core.errors import RunError, UserError
@@ -254,9 +253,7 @@ class Builder:
         # Rollouts that a skipped buffer stored in its dataset may have been trained since, so none is ours.
         owner = Origin(uuid.uuid4().hex, origin.tokenizer) if self.plan.ckpt.skip_buffer else origin
         problems = replace(task.train, keeps_scores=settings.keep_scores, is_graded=settings.has_reward)
-        options = settings.buffer
-        if isinstance(options, GuidedConfig):
-            options = options.settled(config.learns_from_ties or config.advantage in config.user_code())
+        options = config.settled_buffer
         return build_buffer(
             options, problems, seed=config.seed, origin=None if self.plan.restores_data else owner
         )

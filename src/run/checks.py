@@ -131,6 +131,13 @@ def _check_guided(config: RunConfig) -> None:
         )
     if buffer.stop_early and settings.rollouts_per_example == 2:
         raise UserError("--buffer.stop-early compares half of a group, so it needs 3 rollouts or more.")
+    settled = config.settled_buffer
+    if (
+        isinstance(settled, GuidedConfig)
+        and not settled.replay
+        and buffer.capacity != GuidedConfig().capacity
+    ):
+        raise UserError("Equal rewards teach in this run, so --buffer.capacity needs --buffer.replay.")
     are_agents = (
         isinstance(each, AgentConfig) or (isinstance(each, VerifiersConfig) and each.args.venv)
         for each in settings.environments

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from ..buffers.config import BufferConfig, GuidedConfig
 from ..core.config import Config, ModelConfig
 from ..orchestrator.checkpoint.config import CheckpointConfig
 from ..orchestrator.config import OrchestratorConfig
@@ -77,6 +78,12 @@ class RunConfig(Config):
     def learns_from_ties(self) -> bool:
         """Whether a group whose rewards are all equal may still teach."""
         return not self.method.advantage or bool(self.trainer.teacher or self.orchestrator.length_penalty)
+
+    @property
+    def settled_buffer(self) -> BufferConfig:
+        """With what is left open settled. The user's own advantage may make anything of equal rewards."""
+        buffer, is_own = self.orchestrator.buffer, self.advantage in self.user_code()
+        return buffer.settled(self.learns_from_ties or is_own) if isinstance(buffer, GuidedConfig) else buffer
 
     @property
     def is_offline(self) -> bool:

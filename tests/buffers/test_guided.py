@@ -231,9 +231,9 @@ def test_help_begins_after_a_failure_grows_with_more_and_is_withdrawn_by_success
 
 
 def test_help_that_is_in_vain_waits_for_another_attempt_alone():
-    buffer = with_solutions(max_help=0.6)
+    buffer = with_solutions(max_help=0.6661)
     shares = [plan.help and plan.help.share for plan in (attempt(buffer, FAILED) for _ in range(6))]
-    assert shares == [None, 0.5, 0.6, None, 0.6, None]
+    assert shares == [None, 0.5, 0.6661, None, 0.6661, None]
 
 
 def test_groups_with_help_are_trained_but_stay_out_of_the_history(tmp_path):
@@ -292,6 +292,12 @@ def test_a_new_stage_knows_from_the_dataset_alone_which_untried_problems_to_choo
     first.save(tmp_path)
     second = buffer_of(load_from_disk(tmp_path / "buffer").shuffle(0), "guided", from_scratch=False)
     assert Counter(problem.info["is"][0] for problem in second.sample_problems(100))["sort"] > 70
+
+
+def test_a_new_stage_samples_every_kind_of_a_history_that_cycles_through_them():
+    rows = dataset_of(1500, metadata=['{"reward": 0.5}'] * 1500, rollouts=["[]"] * 1500)
+    examples = buffer_of(rows, "guided", from_scratch=False).state.examples
+    assert min(Counter(example.row % 3 for example in examples)[kind] for kind in range(3)) > 140
 
 
 def test_metadata_reads_the_same_however_it_is_spelled(tmp_path):

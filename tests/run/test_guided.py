@@ -63,7 +63,7 @@ def test_what_had_help_is_trained_and_kept_apart_everywhere(run, flags, tmp_path
             chosen = groupby((row for row in rows if ("help_tokens" in row) == had_help), itemgetter("draw"))
             means = [fmean(row["reward"] for row in group) for _, group in chosen]
             assert metrics.get(key) == (pytest.approx(fmean(means)) if means else None)
-        assert "reward/mean" in metrics
+        assert metrics["reward/mean"] == pytest.approx(metrics["reward/sampled_mean"])
 
     buffer = load_from_disk(result.folder / "checkpoints/step_10/buffer")
     assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
@@ -85,6 +85,14 @@ def test_it_streams_and_goes_on_under_another_type_with_what_was_in_flight(run, 
     second = run("run", *flags[:6], "--buffer.type", "simple", "--ckpt.resume-step", 8).succeeded()
     buffer = load_from_disk(second.folder / "checkpoints/step_10/buffer")
     assert {row["reward_mean"] for row in buffer if row["answer"]} == {0}
+
+
+def test_a_solution_too_short_to_share_soon_stops_being_brought_back(run, flags, tmp_path):
+    data = write_jsonl(tmp_path / "short.jsonl", [{"prompt": "say", "answer": "qz", "worked": "q"}])
+    result = run("run", *flags, "--data", data, "--async-level", 0, "--max-steps", 4).succeeded()
+    assert not any(row["buffer/helped"] for row in result.metrics)
+    states = [json.loads(result.saved(step, "state/buffer/state.json")["own"]) for step in range(1, 5)]
+    assert states[0]["hard"] and not all(state["hard"] for state in states)
 
 
 def test_the_next_stage_begins_with_help_for_what_failed_in_this_one(run, flags, tmp_path):
@@ -125,6 +133,7 @@ AGENT = ["--orchestrator.environment.id", "agent", "--orchestrator.environment.a
 @pytest.mark.parametrize(
     ("more", "message"),
     [
+        (["--algorithm", "ppo", "--buffer.capacity", 5], "needs --buffer.replay"),
         (AGENT, "An agent gets no help"),
         (["--algorithm", "ppo", "--orchestrator.rollouts-per-example", 1], "how a group's rewards differ"),
         (["--buffer.stop-early", "--orchestrator.rollouts-per-example", 2], "3 rollouts or more"),

@@ -56,7 +56,12 @@ def _describe(key: Key, fields: Sequence[FieldInfo], shape: Shape, owners: Seque
         text = f"({', '.join(owners)}) {text}"
     default = fields[0].default
     if isinstance(default, bool | int | float | str) or hasattr(default, "__fspath__"):
-        text += f" Default: {json.dumps(default) if isinstance(default, bool) else default}."
+        shown = json.dumps(default) if isinstance(default, bool) else default
+        if owners and key[-1] not in TAGS and any(field.default != default for field in fields):
+            shown = ", ".join(
+                f"{each.default} in {owner}" for each, owner in zip(fields, owners, strict=True)
+            )
+        text += f" Default: {shown}."
     return entry(flag, text, width)
 
 

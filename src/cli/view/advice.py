@@ -90,7 +90,9 @@ def _mismatch(config: RunConfig, curves: Curves) -> str | None:
     lag = max(curves["policy_lag/max"][-_MANY_STEPS:], default=0)
     if len(values) < _FEW_STEPS or min(values) <= (_MISMATCH_WITH_LAG if lag else _MISMATCH_WITHOUT_LAG):
         return None
-    if lag and config.async_level:
+    if config.orchestrator.buffer.type == "guided" and any(curves["buffer/replayed"][-_FEW_STEPS:]):
+        fix = "Pass --no-buffer.replay, or lower --trainer.optim.lr."
+    elif lag and config.async_level:
         fix = f"Lower --async-level (now {config.async_level}) or --trainer.optim.lr."
     elif lag:
         fix = "Lower --buffer.max-age or --trainer.optim.lr."

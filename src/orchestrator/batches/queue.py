@@ -97,8 +97,7 @@ class BatchQueue:
         while problems := self._pending_problems() or self._draw_round(wanted):
             groups = await self._sample_round(problems, origin)
             self._failures.check(groups)
-            self._filling = replace(self._filling, pending=())
-            self._hand_to_buffer(groups)
+            self._hand_to_buffer(list(problems), groups)
         self._release(step, wanted)
 
     def take(self) -> Batch:
@@ -158,9 +157,14 @@ class BatchQueue:
             sampled = await self._sampler.sample_group(requests, origin, may_stop=draw.plan.may_stop_early)
         return Group(draw.number, problem.id, tuple(sampled))
 
-    def _hand_to_buffer(self, groups: list[Group]) -> None:
-        rewards = (reward for group in groups if not group.had_help for reward in group.rewards)
-        self._filling = replace(self._filling, rewards=(*self._filling.rewards, *rewards))
+    def _hand_to_buffer(self, draws: list[Draw], groups: list[Group]) -> None:
+        """The draws are no longer pending."""
+        size, done, rewards = self._config.rollouts_per_example, set(draws), list(self._filling.rewards)
+        for group in (each for each in groups if not each.had_help):
+            # A group that stopped early, with equal rewards, counts like a whole one.
+            rewards += group.rewards + group.rewards[:1] * (size - len(group.rollouts))
+        pending = tuple(draw for draw in self._filling.pending if draw not in done)
+        self._filling = replace(self._filling, pending=pending, rewards=tuple(rewards))
         try:
             self._note_dropped(self._buffer.update(groups))
         except Exception:
@@ -168,6 +172,9 @@ class BatchQueue:
             held = {group.draw for group in self._buffer.held()}
             self._note_dropped([Dropped(group, "buffer_error") for group in groups if group.draw not in held])
             raise
+        for draw, group in zip(draws, groups, strict=True):
+            if draw.plan.help and group.rewards and not group.had_help:
+                self._buffer._note_empty_help(group)
 
     def _note_dropped(self, dropped: list[Dropped]) -> None:
         self._filling = replace(self._filling, dropped=(*self._filling.dropped, *dropped))

@@ -117,9 +117,7 @@ class BatchStream(BatchQueue):
             if self._error is not None or self._flights.pop(draw, None) is None:
                 return
             self._failures.check([group])
-            pending = tuple(other for other in self._filling.pending if other != draw)
-            self._filling = replace(self._filling, pending=pending)
-            self._hand_to_buffer([group])
+            self._hand_to_buffer([draw], [group])
             self._note_dropped(self._buffer.expire(self._oldest))
             self._top_up()
         except Exception as error:

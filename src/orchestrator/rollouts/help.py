@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...core.errors import UserError
 from ...core.records import Message, RolloutRequest
 from ...model.chat.format import ChatFormat
 from ...model.chat.targets import rendered_target
@@ -43,7 +44,12 @@ def _as_turn(
     parts = Turn.from_text(solution)
     for mark, text in ((_THOUGHT, parts.reasoning or parts.content), (_ANSWER, parts.content)):
         thought = {"reasoning_content": _THOUGHT} if mark == _THOUGHT else {}
-        target = rendered_target(chat, messages, {"role": "assistant", "content": _ANSWER, **thought}, tools)
+        try:
+            target = rendered_target(
+                chat, messages, {"role": "assistant", "content": _ANSWER, **thought}, tools
+            )
+        except UserError:  # A template may take a prompt, and yet refuse an answer to it.
+            continue
         opening, found, _ = chat.vocabulary.decode_continuation(target.token_ids).partition(mark)
         # To write a thought where thinking is off, the template has to change the prompt.
         if found and target.prompt == prompt:

@@ -25,10 +25,12 @@ def feed(watch, steps, **changes):
         ({"entropy": 0.05}, "--trainer.loss.entropy-coef"),
         ({"mismatch_kl": 0.05}, "--orchestrator.sampling.temperature"),
         ({"mismatch_kl": 0.3, "policy_lag__max": 1}, "--async-level (now 1)"),
+        ({"mismatch_kl": 0.3, "policy_lag__max": 5, "buffer__replayed": 2}, "--no-buffer.replay"),
     ],
 )
 def test_lasting_trouble_is_named_once_with_a_real_setting(watching, capsys, trouble, setting):
-    with watching("--orchestrator.sampling.max-tokens", 9) as watch:
+    buffer = "guided" if "buffer__replayed" in trouble else "simple"
+    with watching("--orchestrator.sampling.max-tokens", 9, "--buffer.type", buffer) as watch:
         feed(watch, range(1, 12))
         feed(watch, [12], **trouble)
         feed(watch, range(13, 25))

@@ -13,6 +13,7 @@ from tests.support.episodes import (
     trained_text,
     whole_text,
 )
+from tests.support.models import CHAT_TEMPLATE
 from tests.support.templates import family_tokenizer
 
 OPENING = "<|start|>user\nhi<|end|>\n<|start|>assistant\n"
@@ -94,6 +95,12 @@ def test_a_reference_solution_opens_the_thought_if_the_model_may_think(family, g
     (rollout,) = play(Chat(), model, help=Help(solution, 0.5))
     ids = rollout.traces[0].token_ids[-1 - rollout.help_tokens : -1]
     assert model.tokenizer.decode(ids, skip_special_tokens=False) == (given or solution[-8:-4])
+
+
+def test_a_template_that_refuses_answers_gets_the_solution_as_it_is():
+    refusal = "{% if messages[-1].role == 'assistant' %}{{ raise_exception('No.') }}{% endif %}"
+    (rollout,) = play(Chat(), scripted("X", template=refusal + CHAT_TEMPLATE), help=Help("abcd", 0.5))
+    assert rollout.completion == "abX"
 
 
 class Graded(Environment):
