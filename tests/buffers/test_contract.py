@@ -101,9 +101,10 @@ def test_a_new_type_starts_from_the_saved_history(make, before, tmp_path):
     ]
     assert run.buffer.held() == held
     # Guided replays beside its new groups, and not in their place.
-    assert len(run.run(2).trained) <= 24 <= len(run.trained) + len(run.replayed)
-    if before != "guided" and not isinstance(run.buffer, GuidedBuffer):
-        assert len(run.trained) + len(run.replayed) == 24
+    earlier = len(run.replayed)
+    later = len(run.run(2).replayed) - earlier
+    in_place = earlier * (before != "guided") + later * (not isinstance(run.buffer, GuidedBuffer))
+    assert len(run.trained) + in_place == 24
     assert len({group.draw for group in run.trained}) == len(run.trained)
 
 

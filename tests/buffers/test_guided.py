@@ -331,3 +331,15 @@ def test_options_that_would_have_no_effect_are_refused():
         buffer_of(dataset_of(1), "guided", replay=False, capacity=5)
     with pytest.raises(ValidationError, match="no effect without choose"):
         buffer_of(dataset_of(1), "guided", choose=False, exploration=0.5)
+
+
+def test_a_resume_brings_back_the_same_hard_and_solved_problems(tmp_path):
+    rows = dataset_of(2000, worked=["a b c d"] * 2000)
+    twin, resumed = (Simulation(buffer_of(rows, "guided", solution_column="worked"), 8).run(15) for _ in "ab")
+    waiting = dict(twin.buffer.state.solved)
+    resumed.buffer.save(tmp_path)
+    resumed.buffer = buffer_of(rows, "guided", solution_column="worked", seed=9)
+    resumed.buffer.load(tmp_path)
+    assert resumed.run(30).log == twin.run(30).log
+    assert resumed.replayed == twin.replayed != []
+    assert not waiting.items() <= twin.buffer.state.solved.items()
